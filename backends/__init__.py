@@ -1,0 +1,1 @@
+"""Backends and accelerators: each builds something that runs from a graph."""

@@ -1,0 +1,45 @@
+"""The `onnxruntime` backend, and the plain evaluator, which is the same with optimizations off."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from convcheck.graph import storage
+from convcheck.graph.model import Graph, weight_bytes
+from convcheck.plugins import Backend, Build
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Backend):
+    libraries: ClassVar[tuple[str, ...]] = ("onnxruntime",)
+    optimizes: ClassVar[bool] = True
+
+    def require(self) -> None:
+        from . import session  # noqa: F401
+
+    def remarks(self, graph: Graph) -> tuple[str, ...]:
+        """It has no table to ask, and refuses a graph as a whole."""
+        self.build(graph)
+        return ()
+
+    def build(self, graph: Graph) -> Build:
+        from .session import open_session
+
+        if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
+            return Build(open_session(storage.to_proto(graph).SerializeToString(), self.optimizes))
+        with tempfile.TemporaryDirectory() as folder:
+            storage.save(graph, path := Path(folder, "graph.onnx"))
+            return self.build_from_source(path, (), ())
+
+    def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
+        """An ONNX file names its own inputs and outputs."""
+        from .session import open_session
+
+        return Build(open_session(str(path), self.optimizes))
+
+
+@dataclass(frozen=True)
+class PlainOnnxRuntime(OnnxRuntime):
+    optimizes: ClassVar[bool] = False

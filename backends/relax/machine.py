@@ -1,0 +1,40 @@
+"""Compiling a Relax module, and running it on the virtual machine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from convcheck.plugins import Runner
+from convcheck.tensors import Array, Tensors
+
+
+def compile_module(module: tvm.IRModule, stock: bool) -> Any:
+    """Stock is plain `tvm.compile`. Otherwise operators are fused, for the instructions of this CPU."""
+    if stock:
+        return tvm.compile(module, target="llvm")
+    target = tvm.target.Target({"kind": "llvm", "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())})
+    return tvm.compile(module, target=target, relax_pipeline=relax.get_default_pipeline(target))
+
+
+def start(executable: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Runner:
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+
+    def run(arrays: Tensors) -> Tensors:
+        results = _flat(main(*(tvm.runtime.tensor(arrays[name]) for name in inputs)))
+        # An output that the module does not return is the comparator's to report.
+        return dict(zip(outputs, results, strict=False))
+
+    return run
+
+
+def _flat(result: Any) -> list[Array]:
+    if isinstance(result, tvm.runtime.Tensor):
+        return [result.numpy()]
+    if isinstance(result, tvm.runtime.ShapeTuple):
+        return [np.array(list(result), np.int64)]
+    if isinstance(result, int | float):
+        return [np.array(result)]
+    return [] if result is None else [array for item in result for array in _flat(item)]

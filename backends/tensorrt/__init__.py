@@ -1,0 +1,35 @@
+"""The `tensorrt` accelerator."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import ClassVar
+
+from convcheck.errors import Unavailable
+from convcheck.graph.model import Graph, Node
+from convcheck.plugins import Accelerator, Runner
+
+from .support import declines
+
+
+@dataclass(frozen=True)
+class TensorRT(Accelerator):
+    libraries: ClassVar[tuple[str, ...]] = ("tensorrt", "polygraphy")
+
+    def require(self) -> None:
+        # Polygraphy imports TensorRT lazily, and may try to install it.
+        if not all(map(importlib.util.find_spec, ("tensorrt", "polygraphy"))):
+            raise Unavailable(
+                "TensorRT did not run: it is not installed. On a machine with an NVIDIA GPU, "
+                'run pip install ".[tensorrt]" in the convcheck checkout'
+            )
+        from .engine import require_device
+
+        require_device()
+
+    def declines(self, node: Node) -> str | None:
+        return declines(node)
+
+    def build_region(self, region: Graph) -> Runner:
+        from .engine import build_engine
+
+        return build_engine(region)

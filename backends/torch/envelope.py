@@ -1,0 +1,95 @@
+"""The role `envelope`: a graph run in float64, node by node, with the noise of rounding added between them."""
+
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from convcheck.errors import Unsupported, brief
+from convcheck.graph.lower import lower
+from convcheck.graph.model import Graph, Node, Value, all_nodes, name_of, reads
+from convcheck.graph.origin import describe_reasons
+from convcheck.graph.precision import widen
+from convcheck.plugins import NoisyRun
+from convcheck.tensors import Tensors, to_array
+
+from .arrays import to_tensor
+from .binding import Unwrapped, bind, lacks
+from .noise import Noise, count_terms
+
+_Values = MutableMapping[Value, Any]
+
+
+class NoisyEvaluator:
+    def __init__(self, graph: Graph) -> None:
+        graph, _ = lower(graph, lacks)
+        if lacking := lacks(graph):
+            raise Unsupported("; ".join(describe_reasons(graph, lacking)))
+        self._dtypes = {value.name: value.dtype for node in all_nodes(graph) for value in node.outputs}
+        self._graph = widen(graph)
+        self._calls = {node: bind(node, self._graph) for node in all_nodes(self._graph)}
+        self._last_reader = {value: node for node in self._graph.graph for value in reads(node)}
+        self._weights: _Values = {
+            value: to_tensor(value.const_value.numpy())
+            for scope in self._graph.graphs()
+            for value in scope.initializers.values()
+            if value.const_value is not None
+        }
+        self._terms: dict[Node, int] = {}
+
+    def run(self, inputs: Tensors, seed: int | None) -> NoisyRun:
+        top = self._graph.graph
+        noise = None if seed is None else Noise(seed)
+        arguments = [_widened(to_tensor(inputs[name_of(value)])) for value in top.inputs]
+        try:
+            with torch.inference_mode():
+                results = self._run_scope(top, arguments, self._weights, noise)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unsupported(brief(error)) from error
+        outputs = {name_of(value): to_array(result) for value, result in zip(top.outputs, results, strict=True)}
+        return NoisyRun(outputs, noise.overflows if noise else {})
+
+    def _run_scope(self, scope: ir.Graph, arguments: Any, outer: _Values, noise: Noise | None) -> tuple[Any, ...]:
+        local = dict(zip(scope.inputs, arguments, strict=True))
+        values = ChainMap(local, outer)
+        for node in scope:
+            self._run_node(node, values, noise)
+            for value in reads(node):
+                if self._last_reader.get(value) is node and not value.is_graph_output():
+                    local.pop(value, None)
+        return tuple(values[value] for value in scope.outputs)
+
+    def _run_node(self, node: Node, values: _Values, noise: Noise | None) -> None:
+        call = self._calls[node]
+        arguments = [self._argument(argument, values, noise) for argument in call.arguments]
+        keywords = {name: self._argument(value, values, noise) for name, value in call.keywords.items()}
+        terms = self._terms.get(node, 1)
+        if noise is not None:
+            arguments = noise.before(node, arguments, terms, self._dtypes[node.outputs[0].name])
+        results = call.function(*arguments, **keywords)
+        results = results if call.returns_tuple else (results,)
+        if noise is None:
+            self._terms[node] = count_terms(node, arguments, results[0])
+        for value, result in zip(node.outputs, results, strict=False):
+            result = _widened(result)
+            if noise is not None:
+                result = noise.after(node, arguments, result, terms, self._dtypes[value.name])
+            values[value] = result
+
+    def _argument(self, argument: Any, values: _Values, noise: Noise | None) -> Any:
+        if isinstance(argument, Value):
+            return values[argument]
+        if isinstance(argument, Unwrapped):
+            return argument.read(values[argument.value])
+        if isinstance(argument, ir.Graph):
+            body: Callable[..., Any] = lambda *inputs: self._run_scope(argument, inputs, values, noise)  # noqa: E731
+            return body
+        if isinstance(argument, ir.TensorProtocol):
+            return to_tensor(argument.numpy())
+        return argument
+
+
+def _widened(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value

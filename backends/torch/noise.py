@@ -1,0 +1,146 @@
+"""How much noise rounding can add at each operator. docs/verdicts.md states these rules."""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from convcheck.graph.model import Node, attribute, name_of
+from convcheck.graph.precision import SUMS
+
+E = 2.0**-23
+
+# These copy or choose among values that are already rounded.
+_EXACT = frozenset(
+    {
+        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat"),
+        *("Split", "Slice", "Pad", "Gather", "GatherElements", "GatherND", "Where", "Relu", "Clip", "Neg", "Abs"),
+        *("Max", "Min", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "TopK", "Dropout", "If", "Loop", "Scan"),
+    }
+)
+# Implementations of these subtract numbers near 1, or fit a polynomial to an absolute error.
+_ABSOLUTE = frozenset(
+    {
+        *("Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "LogSoftmax", "Mish", "Swish", "Elu", "Selu", "Celu"),
+        *("HardSigmoid", "HardSwish", "Sin", "Cos", "LSTM", "GRU", "RNN", "ReduceLogSumExp", "AffineGrid"),
+    }
+)
+_SUMS = SUMS | {"Sum", "Mean", "Col2Im", "Det"}
+_NARROW = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+
+
+def count_terms(node: Node, arguments: list[Any], result: Any) -> int:
+    """The length of the sums in `node`."""
+    if node.op_type not in _SUMS:
+        return 1
+    x: Tensor = arguments[0]
+    match node.op_type:
+        case "MatMul" | "Det":
+            return x.shape[-1]
+        case "Gemm":
+            return x.numel() // max(len(result), 1)
+        case "Conv":
+            return math.prod(arguments[1].shape[1:])
+        case "ConvTranspose":
+            return int(x.shape[1] // attribute(node, "group", 1) * math.prod(arguments[1].shape[2:]))
+        case "Einsum":
+            return _einsum_terms(attribute(node, "equation"), arguments)
+        case "LSTM" | "GRU" | "RNN":
+            return int(x.shape[-1] + arguments[2].shape[-1])
+        case "AveragePool" | "LpPool":
+            return math.prod(attribute(node, "kernel_shape"))
+        case "Softmax" | "LogSoftmax" | "LpNormalization" if "axis" not in node.attributes:
+            return x.shape[-1]
+        case "Softmax" | "LogSoftmax" | "LpNormalization":
+            return int(x.shape[attribute(node, "axis")])
+        case "CumSum":
+            return int(x.shape[arguments[1]])
+        case "LayerNormalization" | "RMSNormalization":
+            return math.prod(x.shape[attribute(node, "axis", -1) :])
+        case "InstanceNormalization":
+            return math.prod(x.shape[2:])
+        case "GroupNormalization":
+            return int(math.prod(x.shape[1:]) // attribute(node, "num_groups"))
+        case "MeanVarianceNormalization":
+            return math.prod(x.shape[axis] for axis in attribute(node, "axes", (0, 2, 3)))
+        case "BatchNormalization" if attribute(node, "training_mode"):
+            return x.numel() // x.shape[1]
+    return x.numel() // max(int(result.numel()), 1)
+
+
+def _einsum_terms(equation: str, operands: list[Tensor]) -> int:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for letters, operand in zip(left.split(","), operands, strict=True):
+        front, _, back = letters.partition("...")
+        sizes |= zip(front, operand.shape, strict=False)
+        sizes |= zip(reversed(back), reversed(operand.shape), strict=False)
+    return math.prod(
+        size for letter, size in sizes.items() if (letter not in right if arrow else left.count(letter) > 1)
+    )
+
+
+class Noise:
+    """One seeded run's noise."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self.overflows: dict[str, float] = {}
+
+    def before(self, node: Node, arguments: list[Any], terms: int, dtype: ir.DataType | None) -> list[Any]:
+        """Noise on a sum's terms gives an error that cancellation does not shrink, as real rounding does."""
+        if node.op_type in _SUMS and node.op_type != "Softmax" and _is_float(x := arguments[0]):
+            return [torch.addcmul(x, x, self._draw(x), value=_sum_noise(terms, dtype)), *arguments[1:]]
+        if node.op_type == "GridSample":
+            return [arguments[0], arguments[1] + 4 * E * self._draw(arguments[1])]
+        return arguments
+
+    def after(self, node: Node, arguments: list[Any], y: Any, terms: int, dtype: ir.DataType | None) -> Any:
+        if node.op_type in _EXACT or not _is_float(y) or y.numel() == 0:
+            return y
+        held_as = _NARROW.get(dtype, torch.float32)  # type: ignore[arg-type]
+        if node.op_type in _SUMS:
+            factor = self._draw(y).mul_(_sum_noise(terms, dtype))
+        else:
+            factor = self._draw(y).mul_(_unit(dtype)).mul_(y.to(held_as) != y)
+        noisy = torch.addcmul(y, y, factor)
+        if node.op_type in _ABSOLUTE:
+            noisy.add_(self._draw(y), alpha=4 * E)
+        if node.op_type in ("Resize", "Upsample") and attribute(node, "mode", "nearest") != "nearest":
+            noisy.addcmul_(_coordinate_error(arguments[0], y), self._draw(y))
+        rounded = noisy if dtype == ir.DataType.DOUBLE else noisy.to(held_as).double()
+        if math.isfinite(rounded.sum()):
+            return rounded
+        # An overflow must not widen the envelope, so the value goes on as if the range had held it.
+        lost = y.isfinite() & ~y.to(held_as).isfinite()
+        if dtype != ir.DataType.DOUBLE and lost.any():
+            self.overflows[name_of(node)] = float(y[lost].abs().max())
+        return torch.where(rounded.isfinite(), rounded, torch.where(noisy.isfinite(), noisy, y))
+
+    def _draw(self, like: Tensor) -> Tensor:
+        """float32 draws are several times faster than float64 ones, and as good."""
+        return torch.randn(like.shape, generator=self._generator, dtype=torch.float32)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _unit(dtype: ir.DataType | None) -> float:
+    return max(4 * E, torch.finfo(_NARROW[dtype]).eps / 2) if dtype in _NARROW else 4 * E
+
+
+def _sum_noise(terms: int, dtype: ir.DataType | None) -> float:
+    return max(_unit(dtype), E * math.sqrt(terms), E * terms / 32)
+
+
+def _coordinate_error(x: Tensor, y: Tensor) -> Tensor:
+    """Runtimes hold a source coordinate in float32, which moves the result by its slope times that error."""
+    error = torch.zeros_like(y)
+    for axis, (before, after) in enumerate(zip(x.shape, y.shape, strict=True)):
+        if before != after and after > 1:
+            steps = y.diff(dim=axis, prepend=y.narrow(axis, 0, 1), append=y.narrow(axis, after - 1, 1)).abs()
+            error += E * max(before, after) * steps.narrow(axis, 0, after).maximum(steps.narrow(axis, 1, after))
+    return error.nan_to_num_(0, 0, 0)

@@ -1,0 +1,208 @@
+"""Convolution and pooling: operators that slide a window."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .layout import pad
+from .table import operator
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def split_padding(totals: list[int], auto_pad: str) -> list[int]:
+    """ONNX's list of pads. The odd one goes to the end only under SAME_UPPER."""
+    before = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+    return before + [total - first for total, first in zip(totals, before, strict=True)]
+
+
+def window_geometry(
+    x: Tensor,
+    kernel: list[int],
+    auto_pad: str,
+    pads: list[int] | None,
+    strides: list[int] | None,
+    dilations: list[int] | None,
+) -> tuple[list[int], list[int], list[int]]:
+    """Pads, strides and dilations, with their defaults filled in."""
+    strides, dilations = strides or [1] * len(kernel), dilations or [1] * len(kernel)
+    if auto_pad.startswith("SAME"):
+        totals = [
+            max((math.ceil(size / stride) - 1) * stride + (k - 1) * dilation + 1 - size, 0)
+            for size, k, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True)
+        ]
+        pads = split_padding(totals, auto_pad)
+    return pads or [0] * 2 * len(kernel), strides, dilations
+
+
+def pad_space(x: Tensor, pads: list[int], value: float = 0) -> Tensor:
+    return pad(x, pads, value, list(range(2, x.dim())))
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    rank = x.dim() - 2
+    kernel = kernel_shape or list(weight.shape[2:])
+    pads, strides, dilations = window_geometry(x, kernel, auto_pad, pads, strides, dilations)
+    if pads[:rank] != pads[rank:]:
+        x, pads = pad_space(x, pads), [0] * rank
+    return torch.convolution(x, weight, bias, strides, pads[:rank], dilations, False, [0] * rank, group)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    rank = x.dim() - 2
+    kernel = kernel_shape or list(weight.shape[2:])
+    pads, strides, dilations = window_geometry(x, kernel, "NOTSET", pads, strides, dilations)
+    y = torch.convolution(x, weight, None, strides, [0] * rank, dilations, True, [0] * rank, group)
+    y = pad_space(y, [0] * rank + (output_padding or [0] * rank))
+    if output_shape is None and auto_pad.startswith("SAME"):
+        output_shape = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
+    if output_shape is not None:
+        totals = [full - wanted for full, wanted in zip(y.shape[2:], output_shape[-rank:], strict=True)]
+        pads = split_padding([max(total, 0) for total in totals], auto_pad)
+        pads[rank:] = [after + min(total, 0) for after, total in zip(pads[rank:], totals, strict=True)]
+    y = pad_space(y, [-amount for amount in pads])
+    return y if bias is None else y + bias.reshape([-1] + [1] * rank)
+
+
+def windows(
+    x: Tensor,
+    kernel: list[int],
+    geometry: tuple[list[int], list[int], list[int]],
+    ceil_mode: bool,
+    padding: float,
+    beyond: float,
+) -> Tensor:
+    """Each window's elements along a new last axis. `beyond` fills what `ceil_mode` adds past the padding."""
+    pads, strides, dilations = geometry
+    rank, sizes = len(kernel), x.shape[2:]
+    x = pad_space(x, pads, padding)
+    for axis, (k, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+        span, size = (k - 1) * dilation + 1, x.shape[2 + axis]
+        last = math.ceil((size - span) / stride) * stride
+        if ceil_mode and last < sizes[axis] + pads[axis]:
+            x = pad(x, [0, last + span - size], beyond, [2 + axis])
+        x = x.unfold(2 + axis, span, stride)[..., ::dilation]
+    return x.flatten(-rank)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    storage_order: bool = False,
+    strides: list[int] | None = None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    geometry = window_geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    ceil_mode = ceil_mode and auto_pad == "NOTSET"
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    candidates = windows(x, kernel_shape, geometry, ceil_mode, lowest, lowest)
+    if outputs == 1:
+        return (candidates.amax(-1),)
+    order = [0, 1, *reversed(range(2, x.dim()))] if storage_order else list(range(x.dim()))
+    places = torch.arange(x.numel()).reshape(x.permute(order).shape).permute(order)
+    values, best = candidates.max(-1)
+    return values, windows(places, kernel_shape, geometry, ceil_mode, -1, -1).gather(-1, best[..., None])[..., 0]
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    geometry = window_geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    ceil_mode = ceil_mode and auto_pad == "NOTSET"
+    wide = torch.promote_types(x.dtype, torch.float32)
+    sums = windows(x, kernel_shape, geometry, ceil_mode, 0, 0).sum(-1, dtype=wide)
+    ones = torch.ones(1, 1, *x.shape[2:])
+    return (sums / windows(ones, kernel_shape, geometry, ceil_mode, int(count_include_pad), 0).sum(-1)).to(x.dtype)
+
+
+@operator("LpPool", since=2)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: list[int] | None = None,
+    p: int = 2,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    geometry = window_geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    return windows(x, kernel_shape, geometry, ceil_mode and auto_pad == "NOTSET", 0, 0).norm(p, -1)  # type: ignore[no-any-return]
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.dim())), keepdim=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.amax(list(range(2, x.dim())), keepdim=True)
+
+
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return x.norm(p, list(range(2, x.dim())), keepdim=True)  # type: ignore[no-any-return]
+
+
+@operator("Col2Im")
+def col2im(
+    x: Tensor,
+    image_shape: list[int],
+    block_shape: list[int],
+    *,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    places = torch.arange(math.prod(image_shape)).reshape(1, 1, *image_shape)
+    geometry = window_geometry(places, block_shape, "NOTSET", pads, strides, dilations)
+    # What falls on the padding is added to one extra place, which is then dropped.
+    targets = windows(places, block_shape, geometry, False, places.numel(), 0).reshape(-1, math.prod(block_shape))
+    columns = x.reshape(x.shape[0], -1, targets.numel())
+    image = x.new_zeros(*columns.shape[:2], places.numel() + 1).index_add(2, targets.T.reshape(-1), columns)
+    return image[..., :-1].unflatten(2, image_shape)  # type: ignore[no-any-return]

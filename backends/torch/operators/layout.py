@@ -1,0 +1,166 @@
+"""Operators that make tensors, or move their elements without looking at them."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .table import operator
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Constant")
+def constant(*, value: Tensor) -> Tensor:
+    return value
+
+
+@operator("Shape")
+def shape_of(x: Tensor, *, start: int | None = None, end: int | None = None) -> Tensor:
+    return torch.tensor(x.shape[start:end], dtype=torch.int64)
+
+
+@operator("Size")
+def size_of(x: Tensor) -> Tensor:
+    return torch.tensor(x.numel())
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: list[int], *, value: Tensor | None = None) -> Tensor:
+    return torch.zeros(shape) if value is None else value.reshape(()).expand(shape)
+
+
+@operator("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1) -> Tensor:
+    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    steps = torch.arange(count, dtype=torch.float64 if start.is_floating_point() else torch.int64)
+    return (start.item() + steps * delta.item()).to(start.dtype)
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, *, dtype: torch.dtype | None = None, k: int = 0) -> Tensor:
+    return (torch.arange(x.shape[1]) - torch.arange(x.shape[0])[:, None] == k).to(dtype or x.dtype)
+
+
+@operator("Reshape", since=5)
+def reshape(x: Tensor, shape: list[int], *, allowzero: bool = False) -> Tensor:
+    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    return x.squeeze(axes) if axes else x.squeeze()
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return x.permute(perm or list(reversed(range(x.dim()))))
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: list[int]) -> Tensor:
+    return x.expand(torch.broadcast_shapes(x.shape, shape))
+
+
+@operator("Tile", since=6)
+def tile(x: Tensor, repeats: list[int]) -> Tensor:
+    return x.repeat(repeats)
+
+
+@operator("Concat", since=4)
+def concat(*xs: Tensor, axis: int) -> Tensor:
+    return torch.cat(xs, axis)
+
+
+@operator("Split", since=2)
+def split_up(
+    x: Tensor, split: list[int] | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+) -> tuple[Tensor, ...]:
+    if split:
+        return tuple(torch.split(x, split, axis))
+    step = math.ceil(x.shape[axis] / (num_outputs or outputs))
+    return tuple(torch.tensor_split(x, [step * part for part in range(1, outputs)], axis))
+
+
+@operator("Slice")
+def take_slice(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
+) -> Tensor:
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        size = x.shape[axis]
+        if step > 0:
+            x = x[(slice(None),) * (axis % x.dim()) + (slice(*slice(start, end, step).indices(size)),)]
+        else:  # torch has no negative steps.
+            x = x.index_select(axis, torch.tensor(range(size)[max(start, -size) : end : step], dtype=torch.int64))
+    return x
+
+
+@operator("Pad", since=2)
+def pad(
+    x: Tensor,
+    pads: list[int],
+    value: float | None = None,
+    axes: list[int] | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    half = len(pads) // 2
+    for axis, before, after in zip(axes or range(half), pads[:half], pads[half:], strict=True):
+        if before == after == 0:
+            continue
+        if mode == "constant":
+            x = F.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after], value=value or 0)
+            continue
+        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        size = x.shape[axis]
+        index = torch.arange(-max(before, 0), size + max(after, 0))
+        if mode == "wrap":
+            index = index % size
+        elif mode == "reflect" and size > 1:
+            index = size - 1 - (index % (2 * size - 2) - size + 1).abs()
+        x = x.index_select(axis, index.clamp(0, size - 1))
+    return x
+
+
+@operator("Trilu")
+def trilu(x: Tensor, k: int = 0, *, upper: bool = True) -> Tensor:
+    return torch.triu(x, k) if upper else torch.tril(x, k)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize * blocksize, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    x = F.pixel_unshuffle(x, blocksize)
+    return x if mode == "CRD" else x.unflatten(1, (-1, blocksize * blocksize)).transpose(1, 2).flatten(1, 2)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: list[int], *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    rows = x.movedim((batch_axis, time_axis), (0, 1))
+    flipped = [torch.cat([row[:n].flip(0), row[n:]]) for row, n in zip(rows, lengths, strict=True)]
+    return torch.stack(flipped).movedim((0, 1), (batch_axis, time_axis))

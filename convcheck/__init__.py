@@ -1,0 +1,50 @@
+"""Check that a ported neural network is still the same model."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# The plug-in folders are installed as subpackages from outside this folder.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from convcheck.commands.compare import assert_equivalent, compare
+    from convcheck.commands.doctor import doctor
+    from convcheck.commands.inspect import inspect
+    from convcheck.errors import ConvcheckError, UsageError
+    from convcheck.results import Check, Output, Report
+
+__all__ = [
+    "Check",
+    "ConvcheckError",
+    "Output",
+    "Report",
+    "UsageError",
+    "assert_equivalent",
+    "compare",
+    "doctor",
+    "inspect",
+]
+
+# Names are imported on first use, so that `convcheck --help` does not wait for NumPy and ONNX.
+_HOMES = {
+    "Check": "results",
+    "ConvcheckError": "errors",
+    "Output": "results",
+    "Report": "results",
+    "UsageError": "errors",
+    "assert_equivalent": "commands.compare",
+    "compare": "commands.compare",
+    "doctor": "commands.doctor",
+    "inspect": "commands.inspect",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,48 @@
+"""The entry point: arguments to a command, and errors to exit statuses."""
+
+import signal
+import sys
+import traceback
+from types import FrameType
+
+from convcheck.errors import UsageError
+from convcheck.text import printable
+
+BAD_USAGE = 2
+OUR_FAULT = 4
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _stop)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Gives the exit status."""
+    import typer
+
+    from convcheck.cli.app import app
+
+    try:
+        status: int | None = app(arguments or ["--help"], prog_name="convcheck", standalone_mode=False)
+    except UsageError as error:
+        return _refuse(str(error))
+    except typer.TyperException as error:
+        return _refuse(f"{error.format_message().rstrip('.')}. See convcheck --help.")
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except Exception:
+        traceback.print_exc()
+        print("convcheck: this is a fault in convcheck itself, and no verdict on the model.", file=sys.stderr)
+        return OUR_FAULT
+    return (status or 0) if arguments else BAD_USAGE
+
+
+def _refuse(message: str) -> int:
+    print(f"convcheck: error: {printable(message)}", file=sys.stderr)
+    return BAD_USAGE
+
+
+def _stop(number: int, _frame: FrameType | None) -> None:
+    """Unwind, so that workers and scratch files are cleared away."""
+    sys.exit(128 + number)

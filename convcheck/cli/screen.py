@@ -1,0 +1,104 @@
+"""What the commands print."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from convcheck.errors import counted
+from convcheck.run import registry
+from convcheck.tensors import show_shape
+from convcheck.text import printable
+
+if TYPE_CHECKING:
+    from convcheck.commands.doctor import Diagnosis
+    from convcheck.commands.inspect import Inspection
+    from convcheck.results import Report
+
+_QUIET_SECONDS = 3.0
+_WIDTH_OF_A_PIPE = 200
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Callable[[str], None]]:
+    """On standard error: a spinner on a terminal, or else a line now and then once the run is taking a while."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda step: status.update(Text(printable(step)))
+        return
+    last = time.monotonic()
+    shown: set[str] = set()
+
+    def tell(step: str) -> None:
+        nonlocal last
+        # Loading is the first thing that can go wrong, and an error should stand alone.
+        stage = step.split()[0]
+        if stage == "building" or (shown and (stage not in shown or time.monotonic() - last > _QUIET_SECONDS)):
+            print(printable(step), file=sys.stderr, flush=True)
+            shown.add(stage)
+            last = time.monotonic()
+
+    yield tell
+
+
+def show_report(report: "Report", out: Path) -> None:
+    console = _console()
+    console.print(Text.from_ansi(registry.renderer("ansi")(report)), soft_wrap=True)
+    console.print(
+        _text(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
+    )
+
+
+def show_inspection(inspection: "Inspection") -> None:
+    rows = [("model", f"{inspection.model} ({inspection.kind})")]
+    for label, specs in (("input", inspection.inputs), ("output", inspection.outputs)):
+        rows += [(label, f"{spec.name}  {show_shape(spec.shape)}  {spec.dtype}") for spec in specs]
+    if inspection.operators:
+        size = (
+            f"{counted(sum(inspection.operators.values()), 'node')}, {inspection.weight_bytes / 1e6:,.2f} MB of weights"
+        )
+        rows += [("graph", size), ("operators", ", ".join(f"{name} {n}" for name, n in inspection.operators.items()))]
+    rows += [("note", note) for note in inspection.notes]
+    for name, survey in inspection.backends.items():
+        lines = [*([f"lacks {line}" for line in survey.lacks] or ["lacks nothing"]), *survey.notes]
+        rows += [("" if position else name, line) for position, line in enumerate(lines)]
+    _print_grid([[_text(label, "bold"), _text(line)] for label, line in rows])
+
+
+def show_diagnosis(diagnosis: "Diagnosis") -> None:
+    _print_grid(
+        [
+            [_text("machine", "bold"), _text(diagnosis.machine)],
+            [_text("reads", "bold"), _text("; ".join([*diagnosis.frontends, "file.py:function"]))],
+        ]
+    )
+    print()
+    states = {True: _text("available", "green"), False: _text("unavailable", "yellow")}
+    _print_grid([[_text(f.name, "bold"), states[f.available], _text(f.detail)] for f in diagnosis.backends])
+
+
+def _print_grid(rows: list[list[Text]]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    for position in range(len(rows[0])):
+        grid.add_column(no_wrap=position < len(rows[0]) - 1, overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    console = _console()
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE)

@@ -1,0 +1,73 @@
+"""`doctor`: what can run on this machine, and how to get the rest."""
+
+import platform
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from convcheck.commands import options
+from convcheck.defaults import TIMEOUT
+from convcheck.errors import CheckStopped, Crashed
+from convcheck.graph.finish import finish
+from convcheck.graph.origin import Origin
+from convcheck.run import memory, registry
+from convcheck.run.backends import make_backend
+from convcheck.run.building import build
+from convcheck.run.crew import Crew
+from convcheck.run.offload import Offload
+from convcheck.run.spec import parse_spec
+from convcheck.run.worker import Worker
+
+_PROBE = """<ir_version: 10, opset_import: ["": 18]>
+probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(product) }"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    available: bool
+    detail: str
+    """Its libraries' versions, or why it cannot run and what to do."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    machine: str
+    frontends: tuple[str, ...]
+    """What each of them reads."""
+    backends: tuple[Finding, ...]
+
+
+def doctor(*, timeout: float = TIMEOUT) -> Diagnosis:
+    """Let every installed backend build and run a tiny graph."""
+    names = registry.backend_names()
+    names += [f"{name}:simulate" for name in names if isinstance(make_backend(parse_spec(name)), Offload)]
+    with Crew(options.checked_timeout(timeout)) as crew:
+        findings = [crew.submit(_examine, name, crew.hire(name), timeout) for name in sorted(names)]
+        backends = tuple(finding.result() for finding in findings)
+    version = registry.versions(["convcheck"])["convcheck"]
+    machine = (
+        f"convcheck {version}, Python {platform.python_version()}, {platform.system()} {platform.machine()}, "
+        f"{memory.total_bytes() / 2**30:.0f} GiB"
+    )
+    return Diagnosis(machine, tuple(frontend.reads for frontend in registry.frontends()), backends)
+
+
+def _examine(name: str, worker: Worker, timeout: float) -> Finding:
+    try:
+        worker.hold(_try_out, name, limit=timeout)
+    except CheckStopped as error:
+        return Finding(name, False, str(error))
+    versions = registry.versions(make_backend(parse_spec(name)).library_names())
+    return Finding(name, True, ", ".join(f"{library} {version}" for library, version in versions.items()))
+
+
+def _try_out(name: str) -> None:
+    """In a worker."""
+    backend = make_backend(parse_spec(name))
+    backend.require()
+    x = np.array([[1, -2], [3, 4]], np.float32)
+    runner = build(backend, finish(ir.from_onnx_text(_PROBE), lambda _: Origin()), {"x": x.shape}).run
+    if not np.allclose(runner({"x": x})["y"], np.maximum(x @ x, 0)):
+        raise Crashed("it runs, but gets a small matrix product wrong. Install it again")

@@ -1,0 +1,1 @@
+"""Samples: where they come from, and how they are fitted to a model's inputs."""

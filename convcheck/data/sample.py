@@ -1,0 +1,28 @@
+"""Samples, and a stream of them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from convcheck.tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The inputs of one run of the model."""
+
+    inputs: Tensors
+    name: str
+    """Where to find it again, such as `val.npz[16:24]`."""
+    labels: Array | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    samples: Callable[[], Iterator[Sample]]
+    """Starts a pass over the samples."""
+    description: str
+    size: int | None = None
+    repeatable: bool = True
+    """Whether a second pass would give the same samples."""
+    notes: dict[str, None] = field(default_factory=dict)
+    """An ordered set, which reading may add to."""

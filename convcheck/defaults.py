@@ -1,0 +1,4 @@
+"""Defaults that the command line shows before the library is imported."""
+
+TIMEOUT = 600.0
+"""Seconds for one build, or for one run of one sample."""

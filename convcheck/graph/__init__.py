@@ -1,0 +1,1 @@
+"""The intermediate graph: ONNX held in onnx-ir, with an id and an origin on every node, and its passes."""

@@ -1,0 +1,22 @@
+"""Cutting nodes out of a graph, as a graph of their own."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from convcheck.graph.model import Graph, Node, Value, reads
+
+
+def cut(graph: Graph, nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
+    """A graph of `nodes`, which are in order. What they read from other nodes becomes its inputs."""
+    inside = set(nodes)
+    needed = dict.fromkeys(value for node in nodes for value in reads(node) if value.producer() not in inside)
+    view = ir.GraphView(
+        [value for value in needed if value.const_value is None],
+        outputs,
+        nodes=nodes,
+        initializers=[value for value in needed if value.const_value is not None],
+        opset_imports=dict(graph.opset_imports),
+        name="part",
+    )
+    return Graph(view.clone(), ir_version=graph.ir_version)

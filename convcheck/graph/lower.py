@@ -1,0 +1,75 @@
+"""Lowering operators that a backend lacks into those of their ONNX function bodies."""
+
+from collections.abc import Callable, Mapping
+
+import onnx
+import onnx_ir as ir
+
+from convcheck.graph.finish import finish
+from convcheck.graph.model import Graph, Node, schema_of
+from convcheck.graph.origin import Origin
+from convcheck.graph.types import type_proto
+
+_DOMAIN = "convcheck.lowered"
+_DEEPEST = 4
+
+
+def lower(graph: Graph, lacks: Callable[[Graph], Mapping[str, str]]) -> tuple[Graph, list[Node]]:
+    """The graph with a body in the place of each lacking node that has one, and the nodes so replaced."""
+    lowered: list[Node] = []
+    for _ in range(_DEEPEST):
+        lacking = lacks(graph)
+        found = {
+            node.name: (node, body)
+            for node in graph.graph
+            if node.name in lacking and (body := _function_body(node, graph)) is not None
+        }
+        if not found:
+            break
+        lowered += [node for node, _ in found.values()]
+        graph = graph.clone()
+        for number, node in enumerate(node for node in graph.graph if node.name in found):
+            _call_body(node, found[node.name][1], f"body_{number}", graph)
+        graph = finish(graph, lambda _: Origin())
+        graph.opset_imports.pop(_DOMAIN, None)
+    return graph, lowered
+
+
+def _function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
+    schema = schema_of(node, graph)
+    if schema is None or any(value is not None and value.type is None for value in node.inputs):
+        return None
+    opset = graph.opset_imports[node.domain]
+    types = [b"" if value is None else type_proto(value).SerializeToString() for value in node.inputs]
+    plain = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
+    fitted = [v for v in schema.context_dependent_function_opset_versions if v <= opset]  # type: ignore[attr-defined]
+    if plain:
+        data = schema.get_function_with_opset_version(max(plain))  # type: ignore[attr-defined]
+    elif fitted:
+        call = ir.serde.serialize_node(node).SerializeToString()
+        data = schema.get_context_dependent_function_with_opset_version(max(fitted), call, types)  # type: ignore[attr-defined]
+    else:
+        return None
+    if not data:
+        return None
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    defaults = [attr.default_value for attr in schema.attributes.values() if attr.default_value.name]
+    names = {default.name for default in defaults}
+    body.attribute[:] = [name for name in body.attribute if name not in names]
+    body.attribute_proto.extend(defaults)
+    return body
+
+
+def _call_body(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> None:
+    """Make `node` a call of `body`, whose nodes carry its origin and extend its id."""
+    body.domain, body.name = _DOMAIN, name
+    del body.output[len(node.outputs) :]
+    for opset in body.opset_import:
+        opset.version = graph.opset_imports.get(opset.domain, opset.version)
+    function = ir.serde.deserialize_function(body)
+    for position, inner in enumerate(function):
+        inner.name = f"{node.name}/{position}"
+        inner.metadata_props.update(node.metadata_props)
+    graph.functions[function.identifier()] = function
+    graph.opset_imports[_DOMAIN] = 1
+    node.domain, node.op_type = _DOMAIN, name

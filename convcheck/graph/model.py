@@ -1,0 +1,109 @@
+"""The graph's types, and small questions about it."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from convcheck.tensors import Array, TensorSpec
+
+Graph = ir.Model
+Node = ir.Node
+Value = ir.Value
+
+_NOTES = "convcheck.notes"
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Every node, those in branches and loop bodies too."""
+    return iter(ir.traversal.RecursiveGraphIterator(graph.graph))
+
+
+def name_of(item: Node | Value) -> str:
+    """A node's id or a value's name. Both are unique in a graph that a frontend has finished."""
+    assert item.name is not None
+    return item.name
+
+
+def spec_of(value: Value) -> TensorSpec:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
+    if shape is not None:  # Some exporters write -1 for a dynamic size.
+        shape = tuple(None if isinstance(dim, int) and dim < 0 else dim for dim in shape)
+    known = isinstance(value.type, ir.TensorType) and value.dtype not in (None, ir.DataType.UNDEFINED)
+    return TensorSpec(name_of(value), shape, value.dtype.numpy().name if known and value.dtype else None)
+
+
+def input_specs(graph: Graph) -> tuple[TensorSpec, ...]:
+    return tuple(spec_of(value) for value in graph.graph.inputs)
+
+
+def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
+    return tuple(spec_of(value) for value in graph.graph.outputs)
+
+
+def constant(value: Value | None) -> Array | None:
+    """The contents of a weight or other constant."""
+    if value is None or value.const_value is None:
+        return None
+    return value.const_value.numpy()
+
+
+def weight_bytes(graph: Graph) -> int:
+    values = graph.graph.initializers.values()
+    return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def bodies(node: Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or Scan."""
+    return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def reads(node: Node) -> list[Value]:
+    """The values that `node` needs, with those that its bodies take from outside."""
+    values = [value for value in node.inputs if value is not None]
+    for body in bodies(node):
+        used = [*(value for inner in body for value in reads(inner)), *body.outputs]
+        values += [value for value in used if value.graph is not body]
+    return list(dict.fromkeys(values))
+
+
+def detach(node: Node) -> None:
+    """Stop `node` and its bodies from counting as readers of any value."""
+    node.resize_inputs(0)
+    for body in bodies(node):
+        for inner in body:
+            detach(inner)
+
+
+def is_used(value: Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def schema_of(node: Node, graph: Graph) -> onnx.defs.OpSchema | None:
+    """The specification of the node's operator in the graph's opset, if ONNX has one."""
+    version = graph.opset_imports.get(node.domain)
+    if version is None or not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    return onnx.defs.get_schema(node.op_type, version, node.domain)
+
+
+def add_note(graph: Graph, note: str) -> None:
+    """Say something of the translation, for the report to show with the `graph` check."""
+    graph.metadata_props[_NOTES] = "\n".join([*notes_of(graph), note])
+
+
+def notes_of(graph: Graph) -> list[str]:
+    return graph.metadata_props.get(_NOTES, "").splitlines()
+
+
+def fresh_name(wanted: str, taken: Container[str]) -> str:
+    name, number = wanted, 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name

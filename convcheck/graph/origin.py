@@ -1,0 +1,52 @@
+"""Where each node came from in the user's model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from convcheck.errors import counted, listing
+from convcheck.graph.model import Graph, Node, all_nodes, name_of
+
+_FIELDS = ("module", "source", "operator")
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: str = ""
+    """A module path or a layer name."""
+    source: str = ""
+    """`file:line`."""
+    operator: str = ""
+    """The operator in the source's framework."""
+
+
+def origin_of(node: Node) -> Origin:
+    return Origin(*(node.metadata_props.get(f"convcheck.{name}", "") for name in _FIELDS))
+
+
+def set_origin(node: Node, origin: Origin) -> None:
+    """Origins are node metadata, so they survive cloning and saving."""
+    for name in _FIELDS:
+        if text := getattr(origin, name):
+            node.metadata_props[f"convcheck.{name}"] = text
+
+
+def describe(node: Node) -> str:
+    """`Resize 'n3' (decoder.up, net.py:41)`."""
+    origin = origin_of(node)
+    place = ", ".join(filter(None, [origin.module, origin.source]))
+    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"{operator} '{node.name}'" + (f" ({place})" if place else "")
+
+
+def describe_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[str]:
+    """One line for each operator and reason among `reasons`, which are keyed by node id."""
+    groups: dict[tuple[str, str], list[Node]] = {}
+    for node in all_nodes(graph):
+        if node.name in reasons:
+            groups.setdefault((node.op_type, reasons[name_of(node)]), []).append(node)
+    return [f"{listing(map(describe, nodes), 2)}: {reason}" for (_, reason), nodes in groups.items()]
+
+
+def count_operators(nodes: list[Node]) -> str:
+    """`3 nodes (Conv, Gemm)`."""
+    return f"{counted(len(nodes), 'node')} ({listing(sorted({node.op_type for node in nodes}))})"

@@ -1,0 +1,39 @@
+"""Graphs as files and as protobuf messages."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from convcheck.graph.model import Graph
+
+LARGEST_MESSAGE = 1 << 30
+"""Bytes of weights that go into one message. Protobuf stops at 2 GB."""
+
+# ONNX Runtime's shape inference cannot read external data, so shapes and axes must stay in the file.
+_LARGEST_INLINE_TENSOR = 1024
+
+
+def save(graph: Graph, path: Path) -> None:
+    """Write the graph, with its weights in a file beside it that readers map instead of loading."""
+    ir.save(
+        graph.clone(),
+        path,
+        format="protobuf",
+        external_data=f"{path.name}.data",
+        size_threshold_bytes=_LARGEST_INLINE_TENSOR,
+    )
+
+
+def load(path: Path) -> Graph:
+    return ir.load(path.absolute(), format="protobuf")
+
+
+def to_proto(graph: Graph) -> onnx.ModelProto:
+    """One message that holds the weights too."""
+    graph = graph.clone()
+    for scope in graph.graphs():
+        for value in scope.initializers.values():
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
+    return ir.serde.serialize_model(graph)

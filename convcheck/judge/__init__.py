@@ -1,0 +1,1 @@
+"""Measurements of how outputs differ, and the verdicts drawn from them."""

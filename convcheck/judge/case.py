@@ -1,0 +1,19 @@
+"""One sample with its reference outputs."""
+
+from dataclasses import dataclass, field
+
+from convcheck.data.sample import Sample
+from convcheck.judge.allowance import Allowance
+from convcheck.tensors import Tensors
+
+Allowances = dict[str, Allowance]
+
+
+@dataclass(frozen=True)
+class Case:
+    sample: Sample
+    reference: Tensors
+    witness: Tensors | None = None
+    """The outputs of the `graph` check, if it ran."""
+    allowances: dict[tuple[object, bool], Allowances] = field(default_factory=dict, repr=False)
+    """What each gauge has worked out for it, quickly or thoroughly."""

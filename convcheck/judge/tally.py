@@ -1,0 +1,130 @@
+"""One check's outputs, judged sample by sample."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from convcheck.judge.allowance import LIMIT, Allowance
+from convcheck.judge.case import Allowances, Case
+from convcheck.judge.gauge import Gauge
+from convcheck.judge.measure import Differences
+from convcheck.results import Element
+from convcheck.tensors import Array, Tensors, show_shape
+
+# Against an estimate, a sample below the first looks right, and one above the second is beyond any doubt.
+_LOOKS_RIGHT = LIMIT / 2
+_GROSS = 64 * LIMIT
+_DOUBTS_KEPT = 2
+
+
+@dataclass
+class OutputTally:
+    shape: tuple[int, ...]
+    dtype: str
+    differences: Differences | None = None
+    z: float = 0.0
+    rules: set[str] = field(default_factory=set)
+    worst: Element | None = None
+    failed_samples: int = 0
+    misfit: str = ""
+    """How it was missing, or had another shape or type."""
+
+    def record(self, case: Case, got: Array, reference: Array, allowance: Allowance) -> None:
+        z = allowance.score(got, reference)
+        self.rules.add(allowance.rule)
+        if not z.size:
+            return
+        index = np.unravel_index(z.argmax(), z.shape)
+        self.failed_samples += bool(z[index] > LIMIT)
+        if z[index] > self.z:
+            self.z = float(z[index])
+            self.worst = Element(case.sample.name, tuple(map(int, index)), float(got[index]), float(reference[index]))
+
+
+class Tally:
+    def __init__(self, gauge: Gauge) -> None:
+        self.gauge = gauge
+        self.samples = 0
+        self.outputs: dict[str, OutputTally] = {}
+        self.follows_graph = True
+        """Whether, wherever it failed, it would have passed against the outputs of the `graph` check."""
+        self._doubts: list[tuple[float, Case, Tensors]] = []
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, output in self.outputs.items() if output.failed_samples]
+
+    def take(self, case: Case, outputs: Tensors) -> None:
+        self.samples += 1
+        comparable = self._measure(case, outputs)
+        estimate = self.gauge.estimate(case) if comparable else None
+        if estimate is None:
+            self._judge(case, comparable)
+            return
+        scores = _scores(case, comparable, estimate)
+        suspects = [name for name, z in scores.items() if z > _LOOKS_RIGHT]
+        if not suspects:
+            doubts = [*self._doubts, (max(scores.values()), case, comparable)]
+            self._doubts = sorted((doubt for doubt in doubts if doubt[0]), key=lambda doubt: -doubt[0])[:_DOUBTS_KEPT]
+        elif self._beyond_doubt(scores, suspects):
+            for name in suspects:
+                self.outputs[name].failed_samples += 1
+        else:
+            self._judge(case, comparable)
+
+    def settle(self) -> None:
+        """Judge by their own envelopes the worst of the samples that looked right."""
+        for _, case, outputs in self._doubts:
+            self._judge(case, outputs)
+        self._doubts = []
+
+    def _measure(self, case: Case, outputs: Tensors) -> Tensors:
+        """Gives the outputs whose values can be judged."""
+        comparable = {}
+        for name, reference in case.reference.items():
+            tally = self.outputs.setdefault(name, OutputTally(reference.shape, reference.dtype.name))
+            got = outputs.get(name)
+            if got is not None and got.shape == reference.shape:
+                differences = Differences.of(got, reference)
+                tally.differences = differences + (tally.differences or Differences())
+            if misfit := _misfit(got, reference):
+                tally.misfit = tally.misfit or misfit
+                tally.failed_samples += 1
+                tally.z = math.inf
+                self.follows_graph = False
+            else:
+                comparable[name] = outputs[name]
+        return comparable
+
+    def _judge(self, case: Case, outputs: Tensors) -> None:
+        if not outputs:
+            return
+        allowances = self.gauge.measure(case)
+        scores = _scores(case, outputs, allowances)
+        suspects = [name for name, z in scores.items() if z > LIMIT]
+        if suspects and not self._beyond_doubt(scores, suspects):
+            allowances = self.gauge.measure(case, thorough=True)
+        for name, got in outputs.items():
+            self.outputs[name].record(case, got, case.reference[name], allowances[name])
+        for name in suspects:
+            other = (case.witness or {}).get(name)
+            self.follows_graph &= not _misfit(other, outputs[name]) and (
+                other is not None and allowances[name].worst(outputs[name], other) <= LIMIT
+            )
+
+    def _beyond_doubt(self, scores: dict[str, float], suspects: list[str]) -> bool:
+        """Once an output has failed, further gross errors in it need no costly second look."""
+        return all(self.outputs[name].failed_samples and scores[name] > _GROSS for name in suspects)
+
+
+def _scores(case: Case, outputs: Tensors, allowances: Allowances) -> dict[str, float]:
+    return {name: allowances[name].worst(got, case.reference[name]) for name, got in outputs.items()}
+
+
+def _misfit(got: Array | None, reference: Array) -> str:
+    if got is None:
+        return "is missing"
+    if got.shape != reference.shape:
+        return f"has shape {show_shape(got.shape)} where the reference has {show_shape(reference.shape)}"
+    return "" if got.dtype == reference.dtype else f"is {got.dtype} where the reference is {reference.dtype}"

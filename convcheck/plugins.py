@@ -1,0 +1,172 @@
+"""What a frontend, a backend and an accelerator must do.
+
+The process that the user started imports a plug-in's module to check options and to recognise files, so that
+module must import its framework inside its methods, which run in a worker.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from convcheck.errors import Unsupported
+from convcheck.graph.model import Graph, Node
+from convcheck.results import Region
+from convcheck.tensors import Tensors, TensorSpec
+
+Runner = Callable[[Tensors], Tensors]
+"""Named inputs to named outputs. It must not change its inputs."""
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    trust_code: bool = False
+    weights: Path | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a source says of itself before it has run."""
+
+    framework: str
+    """What computes the reference."""
+    kind: str
+    """The form that the model came in, such as `TorchScript`."""
+    inputs: tuple[TensorSpec, ...]
+    """What the model demands of its inputs."""
+    example: Tensors | None = None
+    """Inputs that came with the model."""
+    declared: tuple[TensorSpec, ...] | None = None
+    """The shapes that the file was made with, where it holds them but does not demand them."""
+    float_dtype: str = "float32"
+    """The type of a floating-point input that has none in `inputs`."""
+    stand_in: str | None = None
+    """The backend that computes the reference, where the model's own framework cannot."""
+    notes: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+class Source(ABC):
+    """A model in its own framework."""
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    @abstractmethod
+    def run(self, inputs: Tensors) -> Tensors: ...
+
+    @abstractmethod
+    def translate(self, inputs: Tensors) -> Graph:
+        """A graph that takes at least `inputs`, and names its outputs as `run` does. Raises `Unsupported`."""
+
+    def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
+        """Inputs that the model might take, the likeliest first. The core confirms one by running it."""
+        return ()
+
+    def export(self, form: str, inputs: Tensors, path: Path) -> None:
+        """Write the model in its framework's own `form`, for a backend that has an importer for that."""
+        raise Unsupported(f"it needs a model that {form} can write, and this one is {self.describe().kind}")
+
+
+class Frontend(Protocol):
+    """Found by the entry point group `convcheck.frontends`."""
+
+    reads: str
+    """The forms that it reads, for error messages."""
+
+    def recognises(self, model: object) -> bool:
+        """Whether `model` is ours: a `Path` (judged by content), a `scheme:name` string, or a live object."""
+
+    def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
+        """`example` is what a `file.py:function` returned beside a live model. Raises `UsageError`."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """A backend's version of the model, and what the report must say of it."""
+
+    run: Runner
+    notes: tuple[str, ...] = ()
+    regions: tuple[Region, ...] = ()
+    proves_nothing: str | None = None
+    """Why matching outputs would leave the check inconclusive."""
+
+
+class Engine:
+    """What backends and accelerators have in common. A subclass's dataclass fields are its SPEC options."""
+
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The distributions whose versions go into the report."""
+
+    def library_names(self) -> tuple[str, ...]:
+        return self.libraries
+
+    def require(self) -> None:
+        """Import the framework, and raise `Unavailable`, with the remedy, if it cannot run here."""
+
+
+class Backend(Engine, ABC):
+    """Found by the entry point group `convcheck.backends`."""
+
+    needs_fixed_shapes: ClassVar[bool] = False
+    """If set, it is built once for each input shape, from a graph whose shape arithmetic is folded."""
+
+    @property
+    def source_form(self) -> str | None:
+        """If set, `build_from_source` gets the source's export in this form, and `build` is not called."""
+        return None
+
+    def lacks(self, graph: Graph) -> Mapping[str, str]:
+        """The ids of the nodes that it cannot build, each with the reason."""
+        return {}
+
+    def remarks(self, graph: Graph) -> tuple[str, ...]:
+        """What else `inspect` should say of how it would build the graph."""
+        return ()
+
+    @abstractmethod
+    def build(self, graph: Graph) -> Build: ...
+
+    def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
+        raise NotImplementedError
+
+
+class Accelerator(Engine, ABC):
+    """Runs regions of a graph for a host module. Found by the same entry point group as backends."""
+
+    @abstractmethod
+    def declines(self, node: Node) -> str | None:
+        """Why `node` must stay on the host, or None to take it. Its shapes and types are known."""
+
+    @abstractmethod
+    def build_region(self, region: Graph) -> Runner: ...
+
+
+class Host(Protocol):
+    """The role `host`: runs a graph in which each region is one node that calls an engine."""
+
+    def library_names(self) -> tuple[str, ...]: ...
+
+    def require(self) -> None: ...
+
+    def lacks(self, graph: Graph) -> Mapping[str, str]: ...
+
+    def build(self, graph: Graph, engines: Mapping[str, Runner] = ...) -> Build:
+        """`engines` holds a runner for the id of each region's node."""
+
+
+@dataclass(frozen=True)
+class NoisyRun:
+    outputs: Tensors
+    overflows: dict[str, float] = field(default_factory=dict)
+    """The nodes whose results left their precision's range, with the largest magnitude of each."""
+
+
+class NoisyEvaluator(Protocol):
+    """The role `envelope`: runs a graph in float64, with or without the noise that rounding could add."""
+
+    def __init__(self, graph: Graph) -> None: ...
+
+    def run(self, inputs: Tensors, seed: int | None) -> NoisyRun:
+        """`seed` None is the plain run, which must come first for each sample."""

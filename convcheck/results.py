@@ -1,0 +1,166 @@
+"""The report: what was compared, and how each check came out."""
+
+import dataclasses
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from convcheck.errors import Status, UsageError, listing
+from convcheck.files import make_folder, write_whole
+from convcheck.run import registry
+
+SCHEMA = 1
+GRAPH_CHECK = "graph"
+LOG_NAME = "convcheck.log"
+
+Verdict = Literal["pass", "fail", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of one sample's output."""
+
+    sample: str
+    index: tuple[int, ...]
+    got: float
+    reference: float
+
+
+@dataclass(frozen=True)
+class Output:
+    """How one output differs from the reference, over all samples. A figure that has no value is None."""
+
+    name: str
+    status: Status
+    message: str = ""
+    simulated: bool = False
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    max_rel: float | None = None
+    rms: float | None = None
+    cosine: float | None = None
+    z: float | None = None
+    """The largest error in units of what `rule` allows for rounding. Up to 4 passes."""
+    rule: str = ""
+    """`envelope`, `scale-relative`, `tolerance` or `exact`."""
+    failed_samples: int = 0
+    worst: Element | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """Nodes that an accelerator runs as one engine."""
+
+    engine: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    message: str = ""
+    simulated: bool = False
+    samples: int = 0
+    outputs: tuple[Output, ...] = ()
+    culprits: tuple[Any, ...] = ()
+    regions: tuple[Region, ...] = ()
+    metrics: dict[str, float] = field(default_factory=dict)
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    """Taken while other checks ran: a rough guide, not a benchmark."""
+    notes: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    """The input shapes that it was built for, where it is built once for each."""
+    durations_s: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "pass"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of a comparison. `report["relax"]` is the check of that name."""
+
+    model: str
+    kind: str
+    reference: str
+    data: str
+    inputs: tuple[str, ...]
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+    durations_s: dict[str, float] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    log: str = field(default="", repr=False, compare=False)
+    """The end of what the frameworks printed. It is saved beside the JSON, not in it."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(check.status == "fail" for check in self.checks):
+            return "fail"
+        ports = [check for check in self.checks if check.name != GRAPH_CHECK]
+        return "pass" if ports and all(check.passed for check in self.checks) else "incomplete"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]
+
+    @property
+    def headline(self) -> str:
+        """The verdict's reason, in a line."""
+        groups: dict[str, list[str]] = {}
+        for check in sorted(self.checks, key=lambda check: list(_OUTCOMES).index(check.status)):
+            groups.setdefault(_OUTCOMES[check.status] + " (simulated)" * check.simulated, []).append(check.name)
+        return "; ".join(f"{listing(names)} {outcome}" for outcome, names in groups.items())
+
+    def __getitem__(self, name: str) -> Check:
+        for check in self.checks:
+            if check.name == name:
+                return check
+        raise KeyError(f"no check named {name!r}; there are: {listing(c.name for c in self.checks)}")
+
+    def __str__(self) -> str:
+        return registry.renderer("terminal")(self)
+
+    def to_json(self) -> str:
+        body = dataclasses.asdict(self)
+        del body["log"]
+        return json.dumps(_strict({"schema": SCHEMA, "verdict": self.verdict, **body}), indent=1) + "\n"
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `report.json`, `report.html` and the log into `folder`."""
+        out = make_folder(Path(folder))
+        try:
+            write_whole(out / "report.json", self.to_json())
+            write_whole(out / "report.html", registry.renderer("html")(self))
+            write_whole(out / LOG_NAME, self.log)
+        except OSError as error:
+            raise UsageError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
+
+
+_OUTCOMES: dict[Status, str] = {
+    "fail": "failed",
+    "crashed": "crashed",
+    "unavailable": "did not run",
+    "unsupported": "could not be built",
+    "inconclusive": "proved nothing",
+    "pass": "passed",
+}
+
+
+def _strict(value: Any) -> Any:
+    """`value` with None for each figure that JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

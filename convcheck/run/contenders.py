@@ -1,0 +1,181 @@
+"""What is compared with the reference: a backend in its worker, or a port that the user made."""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from convcheck.errors import CheckStopped, Failed
+from convcheck.plugins import Backend
+from convcheck.results import Check
+from convcheck.run.building import Builder, Facts, Order, Survey
+from convcheck.run.crew import Crew
+from convcheck.run.offload import Offload
+from convcheck.run.pairing import Pairing
+from convcheck.run.sources import Model, OpenSource
+from convcheck.run.spec import Spec
+from convcheck.run.stopwatch import Stopwatch
+from convcheck.run.translations import Translations
+from convcheck.tensors import Tensors, specs_of
+
+_TIMINGS_KEPT = 1000
+_SHAPES_LISTED = 100
+
+
+class Contender(ABC):
+    """`start` and `task` are for the thread that entered the crew. What `task` returns may run on any."""
+
+    simulated = False
+    runs_here = False
+    """Whether it must run on the caller's own thread."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stopped: CheckStopped | None = None
+        self.facts = Facts()
+        self.libraries: tuple[str, ...] = ()
+        self._stopwatch = Stopwatch()
+        self._seconds: list[float] = []
+        self._shapes: dict[str, None] = {}
+
+    @abstractmethod
+    def start(self, crew: Crew) -> None:
+        """Begin to import and load, without waiting for that."""
+
+    @abstractmethod
+    def wait_for_start(self) -> None:
+        """Raises `CheckStopped`."""
+
+    @abstractmethod
+    def task(self, inputs: Tensors, reference: Tensors, translations: Translations) -> Callable[[], Tensors]:
+        """What computes the outputs for one sample. Both may raise `CheckStopped`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def stop(self, error: CheckStopped) -> None:
+        self.stopped = error
+        if isinstance(error, Failed) and error.regions:
+            self.facts = dataclasses.replace(self.facts, regions=error.regions)
+        self.close()
+
+    def blank_check(self) -> Check:
+        """All that the report says of it apart from the judgement."""
+        timings = sorted(self._seconds[1:] or self._seconds)  # The first run warms up.
+        return Check(
+            self.name,
+            "inconclusive",
+            simulated=self.simulated,
+            regions=self.facts.regions,
+            latency_ms={"median": 1000 * timings[len(timings) // 2]} if timings else {},
+            notes=self.facts.notes,
+            shapes=tuple(self._shapes),
+            durations_s=self._stopwatch.seconds,
+        )
+
+    def _record(self, seconds: float) -> None:
+        self._stopwatch.add("run", seconds)
+        if len(self._seconds) < _TIMINGS_KEPT:
+            self._seconds.append(seconds)
+
+    def _learn(self, facts: Facts) -> None:
+        notes = tuple(dict.fromkeys([*self.facts.notes, *facts.notes]))
+        self.facts = Facts(
+            notes, self.facts.regions or facts.regions, self.facts.proves_nothing or facts.proves_nothing
+        )
+
+
+class BackendContender(Contender):
+    def __init__(self, spec: Spec, backend: Backend) -> None:
+        super().__init__(spec.text)
+        self.spec, self.backend = spec, backend
+        self.simulated = isinstance(backend, Offload) and backend.simulate
+        self.libraries = backend.library_names()
+        self._order: Order | None = None
+        self._started: Future[None] | None = None
+
+    def start(self, crew: Crew) -> None:
+        if self._started is None:
+            self._timeout = crew.timeout
+            self._worker = crew.hire(self.name)
+            self._started = crew.submit(lambda: self._worker.hold(Builder, self.spec, limit=crew.timeout))
+
+    def wait_for_start(self) -> None:
+        assert self._started is not None
+        self._started.result()
+
+    def task(self, inputs: Tensors, reference: Tensors, translations: Translations) -> Callable[[], Tensors]:
+        order = self._order_for(inputs, tuple(reference), translations)
+
+        def run() -> Tensors:
+            self.wait_for_start()
+            if order != self._order:
+                with self._stopwatch.timing("build"):
+                    self._learn(self._worker.call("build", order, doing="building", limit=self._timeout))
+                self._order = order
+                if order.inputs and len(self._shapes) < _SHAPES_LISTED:
+                    self._shapes[" ".join(map(str, order.inputs))] = None
+            outputs, seconds = self._worker.call("run", order, inputs, doing="running", limit=self._timeout)
+            self._record(seconds)
+            return dict(outputs)
+
+        return run
+
+    def survey(self, inputs: Tensors, translations: Translations) -> Survey:
+        self.wait_for_start()
+        order = self._order_for(inputs, (), translations)
+        survey: Survey = self._worker.call("survey", order, doing="reading the graph", limit=self._timeout)
+        return survey
+
+    def close(self) -> None:
+        if self._started is not None:
+            self._worker.kill()
+
+    def _order_for(self, inputs: Tensors, outputs: tuple[str, ...], translations: Translations) -> Order:
+        form = self.backend.source_form
+        made = translations.graph_for(inputs) if form is None else translations.export_for(form, inputs)
+        if isinstance(made, CheckStopped):
+            self.wait_for_start()  # That it is unavailable comes first.
+            raise made
+        shapes = specs_of(inputs) if form or self.backend.needs_fixed_shapes else ()
+        return Order(made if isinstance(made, Path) else made.path, shapes, outputs if form else ())
+
+
+class PortContender(Contender):
+    def __init__(self, name: str, model: Model, renamed: dict[str, str]) -> None:
+        super().__init__(name)
+        self.runs_here = model.is_live
+        self._model, self._renamed = model, renamed
+        self._source: OpenSource | None = None
+        self._pairing: Pairing | None = None
+
+    def start(self, crew: Crew) -> None:
+        if self._source is None:
+            self._source = OpenSource(self._model, crew)
+            self._loading = None if self.runs_here else crew.submit(self._source.load)
+
+    def wait_for_start(self) -> None:
+        if self._loading is not None:
+            self._loading.result()
+
+    def task(self, inputs: Tensors, reference: Tensors, translations: Translations) -> Callable[[], Tensors]:
+        def run() -> Tensors:
+            self.wait_for_start()
+            assert self._source is not None
+            if self._pairing is None:
+                self._pairing = Pairing(self.name, self._source.description, self._renamed)
+                self.libraries = self._source.description.libraries
+                self._learn(Facts(self._source.description.notes))
+            start = time.perf_counter()
+            outputs = self._pairing.run(self._source.run, inputs, reference)
+            self._record(time.perf_counter() - start)
+            self._learn(Facts(self._pairing.notes))
+            return outputs
+
+        return run
+
+    def close(self) -> None:
+        if self._source is not None:
+            self._source.close()

@@ -1,0 +1,27 @@
+"""How much memory there is, and how many checks fit in it."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+_FRAMEWORK_BYTES = 600 << 20
+_COPIES_OF_WEIGHTS = 3
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def total_bytes() -> int:
+    """The machine's memory, or the container's limit."""
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return total
+
+
+def available_bytes() -> int:
+    return min(psutil.virtual_memory().available, total_bytes())
+
+
+def checks_at_once(weight_bytes: int) -> int:
+    """Within half of the memory: the source and the envelope, whose weights are float64, need the rest."""
+    return max(1, total_bytes() // 2 // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))

@@ -1,0 +1,58 @@
+"""Finding plug-ins. Ours are found through entry points, exactly as a third party's are."""
+
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from convcheck.errors import ConvcheckError
+
+if TYPE_CHECKING:
+    from convcheck.plugins import Frontend
+    from convcheck.results import Report
+
+
+def backend_names() -> list[str]:
+    return sorted(_group("backends").names)
+
+
+def backend_class(name: str) -> Any:
+    return _load("backends", name)
+
+
+def frontends() -> list["Frontend"]:
+    return [entry.load()() for entry in sorted(_group("frontends"), key=lambda entry: entry.name)]
+
+
+def role(name: str) -> Any:
+    """The class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
+    return _load("roles", name)
+
+
+def backend_in_role(name: str) -> str:
+    """The name of the backend whose package fills a role."""
+    module = _group("roles")[name].module
+    return next((entry.name for entry in _group("backends") if entry.module == module), module)
+
+
+def renderer(name: str) -> Callable[["Report"], str]:
+    render: Callable[[Report], str] = _load("reports", name)
+    return render
+
+
+def versions(distributions: Iterable[str]) -> dict[str, str]:
+    """Of those that are installed."""
+    found: dict[str, str] = {}
+    for name in distributions:
+        for distribution in metadata.distributions(name=name):
+            found.setdefault(name, distribution.version)
+    return found
+
+
+def _load(group: str, name: str) -> Any:
+    if name not in _group(group).names:
+        raise ConvcheckError(f"the entry point convcheck.{group}:{name} is missing. Install convcheck again.")
+    return _group(group)[name].load()
+
+
+def _group(name: str) -> metadata.EntryPoints:
+    return metadata.entry_points(group=f"convcheck.{name}")

@@ -1,0 +1,65 @@
+"""The source's graph for each sample, made once and kept as a file that workers map."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from convcheck.errors import CheckStopped, Unsupported
+from convcheck.graph import storage
+from convcheck.graph.model import Graph, input_specs
+from convcheck.run.sources import OpenSource
+from convcheck.tensors import Tensors, specs_of
+
+
+@dataclass(frozen=True)
+class Translation:
+    path: Path
+    graph: Graph
+
+    def takes(self, inputs: Tensors) -> bool:
+        specs = input_specs(self.graph)
+        return {spec.name for spec in specs} == inputs.keys() and all(
+            spec.admits(inputs[spec.name].shape) and spec.dtype == inputs[spec.name].dtype.name for spec in specs
+        )
+
+
+class Translations:
+    """Only for the thread that entered the crew."""
+
+    def __init__(self, source: OpenSource, scratch: Path) -> None:
+        self._source, self._scratch = source, scratch
+        self._made: list[Translation] = []
+        self._refused: dict[object, CheckStopped] = {}
+        self._exports: dict[object, Path] = {}
+
+    def graph_for(self, inputs: Tensors) -> Translation | CheckStopped:
+        """The translation, or why there is none."""
+        for translation in self._made:
+            if translation.takes(inputs):
+                return translation
+        key = specs_of(inputs)
+        if key not in self._refused:
+            path = self._scratch / f"graph-{len(self._made)}.onnx"
+            try:
+                self._source.translate(inputs, path)
+                self._made.append(Translation(path, storage.load(path)))
+                return self._made[-1]
+            except CheckStopped as error:
+                self._refuse(key, error)
+        return self._refused[key]
+
+    def export_for(self, form: str, inputs: Tensors) -> Path | CheckStopped:
+        key = (form, specs_of(inputs))
+        if key not in self._exports and key not in self._refused:
+            path = self._scratch / f"export-{len(self._exports)}.pt2"
+            try:
+                self._source.export(form, inputs, path)
+                self._exports[key] = path
+            except CheckStopped as error:
+                self._refuse(key, error)
+        return self._exports.get(key) or self._refused[key]
+
+    def _refuse(self, key: object, error: CheckStopped) -> None:
+        self._refused[key] = (
+            error if isinstance(error, Unsupported) else Unsupported(f"the translation failed: {error}")
+        )
+        self._source.revive()

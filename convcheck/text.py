@@ -1,0 +1,6 @@
+"""Text from models and data, made safe to show."""
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot move the cursor or forge a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,35 @@
+"""The ONNX frontend. ONNX Runtime, with its optimizations off, computes the reference."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from convcheck.files import first_bytes
+from convcheck.plugins import LoadOptions, Source
+
+from .reading import read_file
+from .source import OnnxSource
+
+_IR_VERSION_TAG = 0x08
+_NEWEST_PLAUSIBLE_IR = 40
+
+
+class OnnxFrontend:
+    reads = "ONNX"
+
+    def recognises(self, model: object) -> bool:
+        if isinstance(model, Path) and model.is_file():
+            # Protobuf has no magic number, but every writer puts the IR version first.
+            head = first_bytes(model, 2)
+            return len(head) == 2 and head[0] == _IR_VERSION_TAG and head[1] <= _NEWEST_PLAUSIBLE_IR
+        return isinstance(model, onnx.ModelProto | ir.Model)
+
+    def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
+        if isinstance(model, Path):
+            return OnnxSource(read_file(model), model, example)
+        if isinstance(model, onnx.ModelProto):
+            # A copy, because onnx-ir renames the tensors of the message that it wraps.
+            model = ir.serde.deserialize_model(onnx.ModelProto.FromString(model.SerializeToString()))
+        assert isinstance(model, ir.Model)
+        return OnnxSource(model, None, example)

@@ -1,0 +1,62 @@
+"""An ONNX model as a source."""
+
+from pathlib import Path
+
+from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
+from convcheck.graph.finish import finish
+from convcheck.graph.model import Graph, Node, input_specs
+from convcheck.graph.origin import Origin
+from convcheck.plugins import Description, Source
+from convcheck.run import evaluators
+from convcheck.tensors import Tensors, leaf_paths, to_array
+
+
+class OnnxSource(Source):
+    def __init__(self, model: Graph, path: Path | None, example: object) -> None:
+        label = path or "the ONNX model"
+        try:
+            self._graph = finish(model, _origin)
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(f"{label} is not a valid graph ({brief(error)}). Export it again.") from error
+        self._inputs = input_specs(self._graph)
+        for spec in self._inputs:
+            if spec.dtype in (None, "object"):
+                raise UsageError(f"input '{spec.name}' of {label} is not a tensor of numbers, so it cannot be fed.")
+        leaves = [to_array(leaf) for _, leaf in leaf_paths(example)]
+        self._example = dict(zip((spec.name for spec in self._inputs), leaves, strict=False)) or None
+        self._stand_in: str | None = None
+        self._notes: tuple[str, ...] = ()
+        first = evaluators.first()
+        try:
+            self._build = first.build(model) if path is None else first.build_from_source(path, (), ())
+        except Unsupported as refusal:
+            try:
+                self._stand_in, self._build = evaluators.build_second(self._graph)
+            except CheckStopped as error:
+                raise UsageError(
+                    f"nothing here can run {label}, so it has no reference. {refusal}; {error}."
+                ) from error
+            self._notes = (f"the {self._stand_in} backend computes the reference, because {refusal}",)
+
+    def describe(self) -> Description:
+        return Description(
+            framework=self._stand_in or "onnxruntime",
+            kind="ONNX",
+            inputs=self._inputs,
+            example=self._example,
+            stand_in=self._stand_in,
+            notes=self._notes,
+            libraries=("onnxruntime",),
+        )
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return self._build.run(inputs)
+
+    def translate(self, inputs: Tensors) -> Graph:
+        return self._graph
+
+
+def _origin(node: Node) -> Origin:
+    """Exporters put the module's path in a node's name, as in `/encoder/layer.0/MatMul`."""
+    scopes = (node.name or "").strip("/").split("/")[:-1]
+    return Origin(module=".".join(scopes), operator=node.op_type)

@@ -1,0 +1,127 @@
+"""Translating through torch's exporters, with their optimizers off."""
+
+import contextlib
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from convcheck.errors import Unsupported, brief
+from convcheck.graph import storage
+from convcheck.graph.finish import finish
+from convcheck.graph.model import Graph, add_note, name_of
+from convcheck.tensors import leaf_paths
+
+from .calling import Calling
+from .origins import WRAPPED, exported_origin, traced_origin
+
+_OPSET = 20
+
+
+class Flat(nn.Module):
+    """The model with a flat list of tensors on either side, which is what exporters handle."""
+
+    def __init__(self, module: nn.Module, calling: Calling, inputs: Sequence[str]) -> None:
+        super().__init__()
+        self.training = False
+        self.add_module(WRAPPED, module)
+        self.inputs = inputs
+        self._bind = calling.bind
+
+    @property
+    def wrapped(self) -> nn.Module:
+        return self.get_submodule(WRAPPED)
+
+    def train(self, mode: bool = True) -> "Flat":
+        """Exporters set the mode and restore it, which the module of an exported program refuses."""
+        return self
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self._bind(dict(zip(self.inputs, tensors, strict=True)))
+        leaves = [leaf for _, leaf in leaf_paths(self.wrapped(*args, **kwargs))]
+        return tuple(leaf if isinstance(leaf, torch.Tensor) else torch.as_tensor(leaf) for leaf in leaves)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters log pages to the stream that torch found on import, which may be the user's terminal."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def to_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    if isinstance(flat.wrapped, torch.jit.ScriptModule):
+        from torch._export.converter import TS2EPConverter
+
+        return TS2EPConverter(torch.jit.trace(flat, tensors, check_trace=False), tensors).convert()
+    return torch.export.export(flat, tensors)
+
+
+def to_graph(
+    flat: Flat, tensors: tuple[torch.Tensor, ...], outputs: list[str], program: torch.export.ExportedProgram | None
+) -> Graph:
+    if isinstance(flat.wrapped, torch.jit.ScriptModule):
+        try:
+            return _by_tracing(torch.jit.trace(flat, tensors, check_trace=False), tensors, flat.inputs, outputs)
+        except Exception as error:
+            raise Unsupported(f"torch cannot export the model to ONNX: {brief(error)}") from error
+    if program is not None:
+        # Exported directly, it keeps its dynamic dimensions. That fails if it returns Python constants.
+        with contextlib.suppress(torch.onnx.OnnxExporterError, ValueError):
+            return _by_export(program, (), flat.inputs, outputs)
+    try:
+        return _by_export(flat, tensors, flat.inputs, outputs)
+    except Exception as error:
+        refusal = brief(_root_cause(error))
+    try:
+        graph = _by_tracing(flat, tensors, flat.inputs, outputs)
+    except Exception as error:
+        raise Unsupported(f"torch cannot export the model to ONNX: {refusal}") from error
+    add_note(graph, f"the graph is a trace, which keeps one path through the code, because of {refusal}")
+    return graph
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:
+    # The optimizer is unsound: it deletes an added 1e-8, and merges clamps that do not overlap.
+    exported = torch.onnx.export(model, tensors, opset_version=_OPSET, optimize=False, verbose=False)
+    assert exported is not None
+    return finish(_with_own_weight_names(exported.model), exported_origin, inputs, outputs)
+
+
+def _by_tracing(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:
+    slots = [f"input:{position}" for position in range(len(tensors))]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "traced.onnx")
+        torch.onnx.export(
+            model, tensors, str(path), input_names=slots, opset_version=_OPSET, dynamo=False, do_constant_folding=False
+        )
+        graph = ir.external_data.load_to_model(storage.load(path))
+    # This exporter leaves out the inputs that the model does not use.
+    kept = {value.name: value for value in graph.graph.inputs}
+    graph.graph.inputs.clear()
+    for slot, tensor in zip(slots, tensors, strict=True):
+        dtype = ir.tensor_adapters.from_torch_dtype(tensor.dtype)
+        graph.graph.inputs.append(kept.get(slot) or ir.val(slot, dtype, list(tensor.shape)))
+    return finish(_with_own_weight_names(graph), traced_origin, inputs, outputs)
+
+
+def _with_own_weight_names(graph: Graph) -> Graph:
+    for value in list(graph.graph.initializers.values()):
+        if (own := name_of(value).removeprefix(f"{WRAPPED}.")) not in graph.graph.initializers:
+            value.name = own
+    return graph

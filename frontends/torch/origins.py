@@ -1,0 +1,45 @@
+"""Origins, from what torch's exporters leave on each node."""
+
+import ast
+import re
+from pathlib import Path
+
+import torch
+
+from convcheck.graph.model import Node
+from convcheck.graph.origin import Origin
+
+WRAPPED = "_source"
+"""The name of the user's model inside the wrapper that is exported."""
+
+_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
+
+
+def exported_origin(node: Node) -> Origin:
+    notes = node.metadata_props
+    scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+    module = scopes[-1] if scopes and "metadata_hook" not in scopes[-1] else ""
+    classes = ast.literal_eval(notes.get("pkg.torch.onnx.class_hierarchy", "[]"))
+    frames = re.findall(r'File "(.+?)", line (\d+)', notes.get("pkg.torch.onnx.stack_trace", ""))
+    own = [f"{Path(file).name}:{line}" for file, line in frames if _is_the_users(file)]
+    return Origin(_unwrapped(module), own[-1] if own else "", classes[-1] if classes else node.op_type)
+
+
+def _is_the_users(file: str) -> bool:
+    """An exported program may have been saved on another machine, with torch in another place."""
+    in_torch = re.search(r"(^|-packages/)torch/|^<", file.replace("\\", "/"))
+    return not in_torch and not any(Path(file).is_relative_to(folder) for folder in _NOT_THE_USERS)
+
+
+def traced_origin(node: Node) -> Origin:
+    """The tracing exporter keeps only module paths, as in `/layer1/layer1.0/conv1/Conv`."""
+    parts: list[str] = []
+    for scope in (node.name or "").strip("/").split("/")[:-1]:
+        if parts and scope.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(scope)
+    return Origin(_unwrapped(".".join(parts)), operator=node.op_type)
+
+
+def _unwrapped(module: str) -> str:
+    return module.removeprefix(WRAPPED).removeprefix(".")

@@ -1,0 +1,80 @@
+"""A torch model as a source."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from convcheck.errors import Unsupported, UsageError, brief
+from convcheck.graph.model import Graph
+from convcheck.plugins import Description, Source
+from convcheck.tensors import Tensors, named_leaves, to_array
+
+from . import exporting
+from .calling import Calling, dtype_name, to_tensor
+from .guessing import Guess, guess_inputs
+from .modes import evaluating
+
+
+@dataclass(frozen=True)
+class TorchSource(Source):
+    module: nn.Module
+    calling: Calling
+    kind: str
+    notes: tuple[str, ...] = ()
+    program: torch.export.ExportedProgram | None = None
+    traced: Guess | None = None
+
+    def describe(self) -> Description:
+        return Description(
+            framework="torch",
+            kind=self.kind,
+            inputs=self.calling.inputs,
+            example=self.calling.example,
+            declared=self.traced,
+            float_dtype=dtype_name(self._first_weight.dtype),
+            notes=self.notes,
+            libraries=("torch", "torchvision", "onnxscript"),
+        )
+
+    def guess_inputs(self) -> Sequence[Guess]:
+        return guess_inputs(self.module, self.calling.inputs, dtype_name(self._first_weight.dtype))
+
+    def run(self, inputs: Tensors) -> Tensors:
+        args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+        with evaluating(self.module), torch.no_grad():
+            leaves = named_leaves(self.module(*args, **kwargs), taken=inputs)
+            for name, leaf in leaves.items():
+                if not isinstance(leaf, torch.Tensor | int | float):
+                    raise UsageError(
+                        f"the model's output '{name}' is a {type(leaf).__name__}, which cannot be compared. "
+                        "Wrap the model in one that returns only tensors."
+                    )
+            return {name: to_array(torch.as_tensor(leaf)).copy() for name, leaf in leaves.items()}
+
+    def translate(self, inputs: Tensors) -> Graph:
+        outputs = list(self.run(inputs))
+        flat = exporting.Flat(self.module, self.calling, list(inputs))
+        with evaluating(self.module), exporting.quietly():
+            return exporting.to_graph(flat, self._tensors(inputs), outputs, self.program)
+
+    def export(self, form: str, inputs: Tensors, path: Path) -> None:
+        if form != "torch.export":
+            return super().export(form, inputs, path)
+        flat = exporting.Flat(self.module, self.calling, list(inputs))
+        try:
+            with evaluating(self.module), exporting.quietly(), path.open("wb") as file:
+                torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)
+        except Exception as error:
+            raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
+
+    @property
+    def _first_weight(self) -> torch.Tensor:
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
+
+    def _tensors(self, inputs: Tensors) -> tuple[torch.Tensor, ...]:
+        return tuple(to_tensor(array, self._first_weight.device) for array in inputs.values())
