@@ -1,5 +1,6 @@
 """The `relax` backend: TVM's Relax virtual machine on the CPU. It is also the host for accelerators' regions."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,17 +36,17 @@ class Relax(Backend):
     def build(self, graph: Graph, engines: Mapping[str, Runner] = MappingProxyType({})) -> Build:
         from .importer import import_graph
         from .machine import compile_module, start
-        from .regions import registered
+        from .regions import Regions
 
         notes = []
         if self.pipeline != "stock":  # TVM's kernels accumulate in the type of their inputs.
             graph, widened = compute_in_float32(graph, lambda node: node.op_type in SUMS)
             if widened:
                 notes.append(f"half-precision sums accumulate in float32 in {count_operators(widened)}")
-        with registered(graph, engines) as functions:
-            executable = compile_module(import_graph(graph, functions), stock=self.pipeline == "stock")
+        with Regions(graph, engines) as regions:
+            executable = compile_module(import_graph(graph, regions.functions), stock=self.pipeline == "stock")
             run = start(executable, [s.name for s in input_specs(graph)], [s.name for s in output_specs(graph)])
-        return Build(run, tuple(notes))
+        return Build(functools.partial(regions.run, run), tuple(notes))
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         from .importer import import_program

@@ -14,16 +14,21 @@ from tvm.relax.frontend.torch import from_exported_program
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.model import Graph, Node, all_nodes, name_of, spec_of
 from convcheck.graph.origin import describe
-from convcheck.graph.partition import REGION_DOMAIN
+from convcheck.graph.partition import REGION_DOMAIN, REGION_OPERATOR
+
+# The importer goes by name alone, and by these names it means ONNX Runtime's operators.
+_CONTRIBUTED = frozenset(
+    {"Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "MatMulInteger16", "SkipLayerNormalization"}
+)
 
 
 def lacks(graph: Graph) -> dict[str, str]:
-    known = {*onnx_frontend._get_convert_map(), "If"}
-    # The importer goes by name alone. It means ONNX Runtime's operators where ONNX has none of the name.
+    known = {("com.microsoft" if name in _CONTRIBUTED else "", name) for name in onnx_frontend._get_convert_map()}
+    known |= {("", "If"), ("com.microsoft", "Gelu"), (REGION_DOMAIN, REGION_OPERATOR)}
     return {
         name_of(node): "TVM's ONNX importer has no such operator"
         for node in all_nodes(graph)
-        if node.domain != REGION_DOMAIN and (node.op_type not in known or node.domain not in ("", "com.microsoft"))
+        if (node.domain, node.op_type) not in known
     }
 
 

@@ -1,9 +1,10 @@
 """Packed functions through which a host module calls its regions' engines."""
 
-import contextlib
 import ctypes
+import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import numpy as np
 import tvm
@@ -12,22 +13,42 @@ import tvm_ffi
 from convcheck.errors import Failed
 from convcheck.graph.model import Graph, Node, name_of, spec_of
 from convcheck.plugins import Runner
-from convcheck.tensors import Array, TensorSpec
+from convcheck.tensors import Array, Tensors, TensorSpec
 
 
-@contextlib.contextmanager
-def registered(graph: Graph, engines: Mapping[str, Runner]) -> Iterator[dict[str, str]]:
-    """The function's name for each region. Names are process-wide, and bind when a machine is made."""
-    functions = {}
-    try:
-        for node in graph.graph:
-            if (name := name_of(node)) in engines:
-                functions[name] = f"convcheck.region.{uuid.uuid4().hex}"
-                tvm.register_global_func(functions[name], _packed(node, engines[name]))
-        yield functions
-    finally:
-        for name in functions.values():
-            tvm_ffi.remove_global_func(name)
+class Regions:
+    """A context manager. Function names are process-wide, and bind when a machine is made inside its block."""
+
+    def __init__(self, graph: Graph, engines: Mapping[str, Runner]) -> None:
+        self._calls = {
+            name_of(node): _packed(node, engines[name_of(node)]) for node in graph.graph if node.name in engines
+        }
+        self.functions = {name: f"convcheck.region.{uuid.uuid4().hex}" for name in self._calls}
+        self._error: Exception | None = None
+
+    def __enter__(self) -> Self:
+        for name, call in self._calls.items():
+            tvm.register_global_func(self.functions[name], functools.partial(self._call, call))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for function in self.functions.values():
+            tvm_ffi.remove_global_func(function)
+
+    def run(self, host: Runner, inputs: Tensors) -> Tensors:
+        """TVM turns an engine's exception into one of its own. This raises the engine's."""
+        self._error = None
+        try:
+            return host(inputs)
+        except Exception as error:
+            raise self._error or error from None
+
+    def _call(self, call: Callable[..., None], *tensors: tvm.runtime.Tensor) -> None:
+        try:
+            call(*tensors)
+        except Exception as error:
+            self._error = error
+            raise
 
 
 def _packed(node: Node, engine: Runner) -> Callable[..., None]:

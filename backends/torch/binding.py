@@ -7,6 +7,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -31,7 +32,7 @@ class Unwrapped:
 
 @dataclass(frozen=True)
 class Call:
-    """Each argument is a `Value`, an `Unwrapped`, an `ir.Graph`, an ONNX tensor, or a plain Python value."""
+    """Each argument is a `Value`, an `Unwrapped`, an `ir.Graph`, an array, or a plain Python value."""
 
     function: Function
     arguments: tuple[Any, ...]
@@ -77,7 +78,11 @@ def bind(node: Node, graph: Graph) -> Call:
         signature.bind(*arguments, **keywords)
     except TypeError as error:
         raise Unsupported(f"its inputs and attributes do not fit the operator: {error}") from error
-    keywords = {name: value for name, value in keywords.items() if value != signature.parameters[name].default}
+    keywords = {
+        name: value
+        for name, value in keywords.items()
+        if isinstance(value, np.ndarray) or value != signature.parameters[name].default
+    }
     return Call(function, tuple(arguments), keywords, typing.get_origin(hints["return"]) is tuple)
 
 
@@ -111,6 +116,10 @@ def _attribute(name: str, value: Any, hint: Any) -> Any:
         for choice in value if is_list else [value]:
             if choice not in typing.get_args(item):
                 raise Unsupported(f"the torch backend does not have {name}={choice!r}")
+    if hint is torch.Tensor:
+        if value.dtype not in DTYPES:
+            raise Unsupported(f"torch cannot compute with {value.dtype.name}")
+        return value.numpy()
     if hint is torch.dtype:
         if value and value not in DTYPES:
             raise Unsupported(f"torch cannot compute with {ir.DataType(value).name}")

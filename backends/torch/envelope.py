@@ -1,9 +1,10 @@
 """The role `envelope`: a graph run in float64, node by node, with the noise of rounding added between them."""
 
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -84,10 +85,9 @@ class NoisyEvaluator:
         if isinstance(argument, Unwrapped):
             return argument.read(values[argument.value])
         if isinstance(argument, ir.Graph):
-            body: Callable[..., Any] = lambda *inputs: self._run_scope(argument, inputs, values, noise)  # noqa: E731
-            return body
-        if isinstance(argument, ir.TensorProtocol):
-            return to_tensor(argument.numpy())
+            return lambda *inputs: self._run_scope(argument, inputs, values, noise)
+        if isinstance(argument, np.ndarray):
+            return to_tensor(argument)
         return argument
 
 

@@ -40,7 +40,7 @@ def count_terms(node: Node, arguments: list[Any], result: Any) -> int:
         case "MatMul" | "Det":
             return x.shape[-1]
         case "Gemm":
-            return x.numel() // max(len(result), 1)
+            return int(arguments[1].shape[attribute(node, "transB", 0)])
         case "Conv":
             return math.prod(arguments[1].shape[1:])
         case "ConvTranspose":

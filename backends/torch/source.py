@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -85,8 +86,8 @@ class _Writer:
             name = self._identifier(f"{node.name}_body")
             lines += self.function(name, argument)
             return name
-        if isinstance(argument, ir.TensorProtocol):
-            return self._field(f"{node.name}_value", argument)
+        if isinstance(argument, np.ndarray):
+            return self._field(f"{node.name}_value", ir.tensor(argument))
         return _literal(argument)
 
     def _name(self, value: Value) -> str:

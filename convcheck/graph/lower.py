@@ -28,7 +28,7 @@ def lower(graph: Graph, lacks: Callable[[Graph], Mapping[str, str]]) -> tuple[Gr
             break
         lowered += [node for node, _ in found.values()]
         graph = graph.clone()
-        for number, node in enumerate(node for node in graph.graph if node.name in found):
+        for number, node in enumerate([node for node in graph.graph if node.name in found]):
             _call_body(node, found[node.name][1], f"body_{number}", graph)
         graph = finish(graph, lambda _: Origin())
         graph.opset_imports.pop(_DOMAIN, None)
@@ -38,6 +38,8 @@ def lower(graph: Graph, lacks: Callable[[Graph], Mapping[str, str]]) -> tuple[Gr
 def _function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
     schema = schema_of(node, graph)
     if schema is None or any(value is not None and value.type is None for value in node.inputs):
+        return None
+    if not node.attributes.keys() <= schema.attributes.keys():  # The body would silently ignore the others.
         return None
     opset = graph.opset_imports[node.domain]
     types = [b"" if value is None else type_proto(value).SerializeToString() for value in node.inputs]
@@ -61,15 +63,17 @@ def _function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
 
 
 def _call_body(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> None:
-    """Make `node` a call of `body`, whose nodes carry its origin and extend its id."""
-    body.domain, body.name = _DOMAIN, name
-    del body.output[len(node.outputs) :]
+    """Put a call of `body` in the place of `node`. Inlined, its nodes get the node's origin and extend its id."""
+    wanted = {inner: value for inner, value in zip(body.output, node.outputs, strict=False) if value.name}
+    body.domain, body.name, body.output[:] = _DOMAIN, name, list(wanted)
     for opset in body.opset_import:
         opset.version = graph.opset_imports.get(opset.domain, opset.version)
     function = ir.serde.deserialize_function(body)
     for position, inner in enumerate(function):
         inner.name = f"{node.name}/{position}"
-        inner.metadata_props.update(node.metadata_props)
     graph.functions[function.identifier()] = function
     graph.opset_imports[_DOMAIN] = 1
-    node.domain, node.op_type = _DOMAIN, name
+    call = ir.Node(
+        _DOMAIN, name, node.inputs, node.attributes, num_outputs=len(wanted), metadata_props=node.metadata_props
+    )
+    ir.convenience.replace_nodes_and_values(graph.graph, node, [node], [call], list(wanted.values()), call.outputs)

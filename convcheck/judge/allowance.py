@@ -88,8 +88,8 @@ def by_envelope(name: str, reference: Array, envelope: Envelope) -> Allowance | 
 def by_scale(reference: Array) -> Allowance:
     """The default without an envelope: relative to each element's size plus the size of its typical neighbour.
 
-    The typical size is the least of twice the output's lower quartile and of the means of the slices through the element,
-    so that neither a mask of -1e9 nor a column of box corners sets the scale for the rest.
+    The typical size is the least of twice the output's lower quartile and of the means of the slices through the
+    element, so that neither a mask of -1e9 nor a column of box corners sets the scale for the rest.
     """
     if not is_float(reference.dtype):
         return Allowance("exact", np.zeros(()))

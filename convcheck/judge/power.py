@@ -52,7 +52,10 @@ class Power:
                 "Check the weights, and give valid inputs with --data"
             )
         if not self._any_nonzero:
-            return "the reference is all zeros, so a model that computes nothing would pass. Load trained weights, or give real inputs with --data"
+            return (
+                "the reference is all zeros, so a model that computes nothing would pass. "
+                "Load trained weights, or give real inputs with --data"
+            )
         if not self.rejects_zeros:
             return (
                 "the allowed error is as large as the outputs, so all zeros would have passed too. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -18,6 +19,7 @@ from convcheck.run.worker import Worker
 _T = TypeVar("_T")
 
 _WATCH_INTERVAL = 0.1
+_STDOUT = 1
 _LOG_TAIL = 1 << 20
 _MOST_THREADS = 256
 
@@ -58,9 +60,16 @@ class Crew:
 
     @contextlib.contextmanager
     def logging_prints(self) -> Iterator[None]:
-        """For an exporter that runs in this process."""
-        with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
-            yield
+        """For an exporter that runs in this process. Its native code writes straight to the descriptor."""
+        sys.stdout.flush()
+        terminal = os.dup(_STDOUT)
+        try:
+            os.dup2(self._log.fileno(), _STDOUT)
+            with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
+                yield
+        finally:
+            os.dup2(terminal, _STDOUT)
+            os.close(terminal)
 
     def log_tail(self) -> str:
         with (self.scratch / "log").open("rb") as file:

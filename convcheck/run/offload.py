@@ -59,10 +59,7 @@ class Offload(Backend):
         if self.simulate:
             builds = {name: evaluators.build_plain(part) for name, part in split.regions.items()}
             engines = {name: build.run for name, build in builds.items()}
-            notes.insert(
-                0,
-                f"simulated: the regions ran on the CPU, so this checks the partition and the host module, not {self.name}'s kernels",
-            )
+            notes.insert(0, f"the regions were simulated on the CPU, so none of {self.name}'s kernels was checked")
             notes += [note for build in builds.values() for note in build.notes]
         else:
             engines = {name: self.accelerator.build_region(part) for name, part in split.regions.items()}

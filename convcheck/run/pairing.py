@@ -105,7 +105,7 @@ class Pairing:
         pairs = self._pair("input", list(inputs), offered, fits)
         if unfed := [name for name in required if name not in pairs.values()]:
             raise UsageError(
-                f"{self._label} needs the input {listing(unfed)}, which the source lacks. Give it a default or remove it."
+                f"{self._label} needs the input {listing(unfed)}, which the source lacks. Give it a default."
             )
         if unread := [name for name in inputs if name not in pairs]:
             self.notes += (f"it has no input for {listing(unread)}",)

@@ -50,8 +50,11 @@ def program_in_eval_mode(program: torch.export.ExportedProgram) -> torch.export.
     """`program` itself if it is in eval mode already, or else a copy that is."""
     if not any(_training_nodes(program)):
         return program
+    names = [node.name for node in program.graph.nodes]
     program = copy.copy(program)
     program._graph_module = copy.deepcopy(program.graph_module)
+    for node, name in zip(program.graph.nodes, names, strict=True):  # Copying renames a node called `input`.
+        node.name = name
     for node, position, name in list(_training_nodes(program)):
         if position < len(node.args):
             node.update_arg(position, _EVAL_VALUES[name])

@@ -128,7 +128,9 @@ def pad(
         if before == after == 0:
             continue
         if mode == "constant":
-            x = F.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after], value=value or 0)
+            later = [0, 0] * (x.dim() - 1 - axis % x.dim())
+            x = F.pad(x, [*later, max(before, 0), max(after, 0)], value=value or 0)
+            x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
             continue
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         size = x.shape[axis]

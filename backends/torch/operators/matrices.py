@@ -22,10 +22,11 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Tensor:
-    a, b = a.T if transA else a, b.T if transB else b
-    if c is None:
-        return a @ b if alpha == 1 else (alpha * (a @ b)).to(a.dtype)
-    return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    a, b = a.mT if transA and a.dim() > 1 else a, b.T if transB else b
+    if c is not None and a.dim() == 2:
+        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    y = a @ b if alpha == 1 else alpha * (a @ b)
+    return (y if c is None or beta == 0 else y + beta * c).to(a.dtype)
 
 
 @operator("Einsum")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .normalization import at_least_float32
 from .table import operator
 
 
@@ -17,7 +18,7 @@ def reduce_with(
     gone = sorted({axis % x.dim() for axis in chosen})
     kept = [axis for axis in range(x.dim()) if axis not in gone]
     rows = x.permute(kept + gone).reshape([x.shape[a] for a in kept] + [math.prod(x.shape[a] for a in gone)])
-    y = step(rows).to(x.dtype)
+    y = step(at_least_float32(rows) if x.is_floating_point() else rows).to(x.dtype)
     return y.reshape([1 if axis in gone else size for axis, size in enumerate(x.shape)]) if keepdims else y
 
 

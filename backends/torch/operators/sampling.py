@@ -17,7 +17,7 @@ def source_coordinates(how: str, size: int, count: int, length: float, start: fl
     if how == "asymmetric":
         return at * size / length
     if how == "align_corners":
-        return at * (size - 1) / (length - 1) if count > 1 else at
+        return at * (size - 1) / (count - 1) if count > 1 else at
     if how == "pytorch_half_pixel":
         return centred if count > 1 else at
     if how == "half_pixel_symmetric":
@@ -25,7 +25,7 @@ def source_coordinates(how: str, size: int, count: int, length: float, start: fl
     if how == "tf_half_pixel_for_nn":
         return centred + 0.5
     if how == "tf_crop_and_resize":
-        return (size - 1) * (start + (end - start) * (at / (length - 1) if count > 1 else at + 0.5))
+        return (size - 1) * (start + (end - start) * (at / (count - 1) if count > 1 else at + 0.5))
     return centred
 
 

@@ -1,0 +1,29 @@
+"""Run the README's shell and Python blocks, in order, as a newcomer would."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def as_script(block: str) -> str:
+    """A command may exit with a status that its comment announces, as in `# exits 3 without a GPU`."""
+    lines = []
+    for line in block.splitlines():
+        command, _, comment = line.partition("  #")
+        announced = re.search(r"exits (\d)", comment)
+        if command.strip() != "make test":  # .ci/run calls that itself.
+            lines.append(f"{command} || test $? = {announced[1]}" if announced else command)
+    return "\n".join(lines)
+
+
+def main() -> None:
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", Path("README.md").read_text(), re.MULTILINE | re.DOTALL)
+    assert {language for language, _ in blocks} == {"sh", "python"}, "the README has lost its examples"
+    for language, block in blocks:
+        command = ["bash", "-exc", as_script(block)] if language == "sh" else [sys.executable, "-c", block]
+        subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    main()

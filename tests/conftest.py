@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+from convcheck.cli.main import run
+from support.command import Outcome
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capfd):
+    def command(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return command
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that should have run must not skip unnoticed."""
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") is None:
+        report.outcome = "failed"
+        report.longrepr = f"only tests marked gpu may skip: {report.longrepr}"
+    return report

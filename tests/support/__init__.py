@@ -1,0 +1,1 @@
+"""Models, backends and shortcuts that the tests share."""
