@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from convcheck.commands.compare import assert_equivalent, compare
     from convcheck.commands.doctor import doctor
     from convcheck.commands.inspect import inspect
+    from convcheck.commands.record import record
     from convcheck.errors import ConvcheckError, UsageError
     from convcheck.results import Check, Output, Report
 
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "doctor",
     "inspect",
+    "record",
 ]
 
 # Names are imported on first use, so that `convcheck --help` does not wait for NumPy and ONNX.
@@ -37,6 +39,7 @@ _HOMES = {
     "compare": "commands.compare",
     "doctor": "commands.doctor",
     "inspect": "commands.inspect",
+    "record": "commands.record",
 }
 
 

@@ -2,3 +2,7 @@
 
 TIMEOUT = 600.0
 """Seconds for one build, or for one run of one sample."""
+
+OUT = "convcheck-out"
+CONFIG = "convcheck.toml"
+"""The command line reads it from the current folder, if it is there."""

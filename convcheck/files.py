@@ -1,10 +1,18 @@
 """Checked access to the user's files and folders."""
 
+import codecs
+import contextlib
 import os
+import re
 import uuid
 from pathlib import Path
+from typing import TypeVar
+
+import pydantic
 
 from convcheck.errors import UsageError, suggestion
+
+_M = TypeVar("_M", bound=pydantic.BaseModel)
 
 
 def require_readable(path: Path, what: str) -> None:
@@ -25,6 +33,36 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
+def read_text(path: Path, what: str) -> str:
+    """A text file in the encodings and line ends that editors and spreadsheets write."""
+    if path.is_dir():
+        raise UsageError(f"{what} {path} is a folder. Give a file.")
+    data = path.read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if is_wide else ("utf-8-sig", "cp1252"):
+        with contextlib.suppress(UnicodeDecodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return re.sub(r"\r\n?", "\n", text)
+    raise UsageError(f"{what} {path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_model(path: Path, model: type[_M]) -> _M:
+    """A JSON file of a known structure."""
+    try:
+        return model.model_validate_json(read_text(path, "data"))
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        place = f"'{'.'.join(map(str, fault['loc']))}': " * bool(fault["loc"])
+        raise UsageError(f"{path} is damaged or of another kind ({place}{fault['msg']}). Save it again.") from error
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A path that a file in `folder` names, which must not lead out of it."""
+    if "\0" in name or not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise UsageError(f"{folder} names the file {name!r}, which is outside it. Keep the data inside the folder.")
+    return folder / name
+
+
 def make_folder(path: Path) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -33,12 +71,12 @@ def make_folder(path: Path) -> Path:
     return path
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write `text` so that a reader finds the old file or the new one, never a part."""
+def write_whole(path: Path, contents: str | bytes) -> None:
+    """Write so that a reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

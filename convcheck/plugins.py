@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
@@ -41,6 +41,8 @@ class Description:
     """The shapes that the file was made with, where it holds them but does not demand them."""
     float_dtype: str = "float32"
     """The type of a floating-point input that has none in `inputs`."""
+    positional: bool = False
+    """Whether its inputs, and the items of a tuple that it returns, have no meaning but their order."""
     stand_in: str | None = None
     """The backend that computes the reference, where the model's own framework cannot."""
     notes: tuple[str, ...] = ()
@@ -59,6 +61,10 @@ class Source(ABC):
     @abstractmethod
     def translate(self, inputs: Tensors) -> Graph:
         """A graph that takes at least `inputs`, and names its outputs as `run` does. Raises `Unsupported`."""
+
+    def fingerprint(self) -> str | None:
+        """A digest of its structure and weights, if it can tell them."""
+        return None
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
         """Inputs that the model might take, the likeliest first. The core confirms one by running it."""
@@ -91,6 +97,8 @@ class Build:
     regions: tuple[Region, ...] = ()
     proves_nothing: str | None = None
     """Why matching outputs would leave the check inconclusive."""
+    fault: str | None = None
+    """Why the check fails even if its outputs match."""
 
 
 class Engine:
@@ -101,6 +109,10 @@ class Engine:
 
     def library_names(self) -> tuple[str, ...]:
         return self.libraries
+
+    def with_tf32(self) -> Self | None:
+        """Itself with TF32 products switched on, if its hardware has them. Otherwise the graph emulates them."""
+        return None
 
     def require(self) -> None:
         """Import the framework, and raise `Unavailable`, with the remedy, if it cannot run here."""
@@ -168,5 +180,5 @@ class NoisyEvaluator(Protocol):
 
     def __init__(self, graph: Graph) -> None: ...
 
-    def run(self, inputs: Tensors, seed: int | None) -> NoisyRun:
-        """`seed` None is the plain run, which must come first for each sample."""
+    def run(self, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
+        """`seed` None is the plain run, which must come first for each sample. `gain` scales the noise."""

@@ -44,12 +44,30 @@ class Output:
     max_rel: float | None = None
     rms: float | None = None
     cosine: float | None = None
+    snr_db: float | None = None
+    min_atol: float | None = None
+    """The smallest absolute tolerance that would pass alone; `min_rtol` is the smallest relative one."""
+    min_rtol: float | None = None
+    histogram: dict[str, int] = field(default_factory=dict)
     z: float | None = None
     """The largest error in units of what `rule` allows for rounding. Up to 4 passes."""
     rule: str = ""
     """`envelope`, `scale-relative`, `tolerance` or `exact`."""
+    resolution: float | None = None
+    """The error that a typical element was allowed, as a share of its size."""
     failed_samples: int = 0
     worst: Element | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A labelled row whose predicted class is not the reference's."""
+
+    sample: str
+    row: int
+    label: int
+    reference: int
+    got: int
 
 
 @dataclass(frozen=True)
@@ -71,6 +89,8 @@ class Check:
     culprits: tuple[Any, ...] = ()
     regions: tuple[Region, ...] = ()
     metrics: dict[str, float] = field(default_factory=dict)
+    changed: tuple[Change, ...] = ()
+    """The first 100."""
     latency_ms: dict[str, float] = field(default_factory=dict)
     """Taken while other checks ran: a rough guide, not a benchmark."""
     notes: tuple[str, ...] = ()
@@ -107,6 +127,12 @@ class Report:
         return "pass" if ports and all(check.passed for check in self.checks) else "incomplete"
 
     @property
+    def reference_metrics(self) -> dict[str, float]:
+        """The reference's own accuracy, on as many samples as any check saw."""
+        metrics = max((check.metrics for check in self.checks), key=lambda m: m.get("labelled", 0))
+        return {key.removeprefix("reference_"): v for key, v in metrics.items() if key.startswith("reference_")}
+
+    @property
     def passed(self) -> bool:
         return self.verdict == "pass"
 
@@ -134,7 +160,8 @@ class Report:
     def to_json(self) -> str:
         body = dataclasses.asdict(self)
         del body["log"]
-        return json.dumps(_strict({"schema": SCHEMA, "verdict": self.verdict, **body}), indent=1) + "\n"
+        head = {"schema": SCHEMA, "verdict": self.verdict, "reference_metrics": self.reference_metrics}
+        return json.dumps(_strict(head | body), indent=1) + "\n"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `report.json`, `report.html` and the log into `folder`."""

@@ -2,9 +2,10 @@
 
 import math
 
-from convcheck.results import Output
+from convcheck.results import Output, Report
 
 COLUMNS = ("max abs", "max rel", "rms", "cosine", "z")
+ACCURACY_COLUMNS = ("accuracy", "top-1", "top-5", "changed")
 
 
 def figure(value: float | None) -> str:
@@ -23,3 +24,14 @@ def figures_of(output: Output) -> tuple[str, ...]:
 
 def status_of(status: str, simulated: bool) -> str:
     return f"{status} (simulated)" if simulated else status
+
+
+def accuracy_rows(report: Report) -> list[tuple[str, ...]]:
+    """One for the reference and one for each check, under `ACCURACY_COLUMNS`. None without labels."""
+
+    def row(name: str, metrics: dict[str, float]) -> tuple[str, ...]:
+        shares = (f"{metrics[key]:.2%}" if key in metrics else "-" for key in ("top1", "top5"))
+        return name, *shares, f"{metrics['changed']:,} of {metrics['labelled']:,}" if "changed" in metrics else ""
+
+    rows = [row(status_of(check.name, check.simulated), check.metrics) for check in report.checks if check.metrics]
+    return [row("reference", report.reference_metrics), *rows] if rows else []

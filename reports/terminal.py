@@ -6,15 +6,14 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from convcheck.errors import counted
+from convcheck.errors import counted, listing
 from convcheck.results import Check, Report
 from convcheck.text import printable
 
-from .figures import COLUMNS, figures_of, status_of
+from .figures import ACCURACY_COLUMNS, COLUMNS, accuracy_rows, figures_of, status_of
 
 _COLOURS = {"pass": "green", "fail": "red"}
 _OUTPUTS_SHOWN = 8
-_TEXT_COLUMNS = 3
 
 
 def render(report: Report) -> str:
@@ -35,8 +34,9 @@ def _compose(report: Report) -> Text:
         _text(f"{samples} of {' '.join(report.inputs) or 'no inputs'}; data: {report.data}"),
         *(_text(f"note: {note}", "dim") for note in report.notes),
         Text(),
-        *_table([row for check in report.checks for row in _rows(check)]),
+        *_table(("check", "status", "output", *COLUMNS), [row for check in report.checks for row in _rows(check)], 3),
         Text(),
+        *_accuracy(report),
     ]
     remarks = _remarks(report)
     verdict = _text(report.verdict.upper(), f"bold {_colour(report.verdict)}") + _text(f": {report.headline}")
@@ -56,13 +56,18 @@ def _rows(check: Check) -> list[list[Text]]:
     return rows + [[Text(), Text(), _text(f"{len(check.outputs) - len(shown)} more", "dim")]] * crowded
 
 
-def _table(rows: list[list[Text]]) -> list[Text]:
-    rows = [[_text(title, "bold") for title in ("check", "status", "output", *COLUMNS)], *rows]
+def _accuracy(report: Report) -> list[Text]:
+    rows = [list(map(_text, row)) for row in accuracy_rows(report)]
+    return [*_table(ACCURACY_COLUMNS, rows, 1), Text()] if rows else []
+
+
+def _table(titles: tuple[str, ...], rows: list[list[Text]], text_columns: int) -> list[Text]:
+    rows = [[_text(title, "bold") for title in titles], *rows]
     widths = [max(cell_len(row[column].plain) for row in rows if column < len(row)) for column in range(len(rows[0]))]
     lines = []
     for row in rows:
         for column, cell in enumerate(row):
-            cell.align("left" if column < _TEXT_COLUMNS else "right", widths[column])
+            cell.align("left" if column < text_columns else "right", widths[column])
         lines.append(Text("  ").join(row))
         lines[-1].rstrip()
     return lines
@@ -73,6 +78,8 @@ def _remarks(report: Report) -> list[Text]:
     speakers: dict[tuple[str, str], list[str]] = {}
     for check in report.checks:
         said = [] if check.passed else [(check.message, _colour(check.status))]
+        changes = [f"{change.sample} ({change.reference} to {change.got})" for change in check.changed]
+        said += [(f"predictions changed in {listing(changes, 3)}", "dim")] * bool(changes)
         for remark in [*said, *((note, "dim") for note in check.notes)]:
             speakers.setdefault(remark, []).append(check.name)
     return [_text(f"{', '.join(names)}: ", style) + _text(remark) for (remark, style), names in speakers.items()]

@@ -10,7 +10,7 @@ from convcheck.data.batching import Batching
 from convcheck.data.domains import Domain, input_domains
 from convcheck.data.fitting import Fitter
 from convcheck.data.generator import generate
-from convcheck.data.reading import read_data
+from convcheck.data.reading import Data, Target, reader_of
 from convcheck.data.shapes import apply_inputs, candidates, parse_input
 from convcheck.errors import UsageError
 from convcheck.graph.model import input_specs
@@ -77,7 +77,7 @@ def test_a_padding_mask_marks_the_end_of_each_row():
 
 def read(data, *shapes, size=None, dtype="float32"):
     specs = [TensorSpec(name, shape, dtype) for name, shape in zip("xy", shapes, strict=False)]
-    dataset = read_data(data, Fitter(specs, "float32", {}), Batching(size))
+    dataset = reader_of(Data(data))(Target(Fitter(specs, "float32", {}), Batching(size), lambda: specs[0]))
     return list(dataset.samples()), list(dataset.notes)
 
 

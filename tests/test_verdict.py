@@ -29,7 +29,7 @@ def changed(graph, change):
     return lambda inputs: {name: change(array.copy()) for name, array in plain(graph, inputs).items()}
 
 
-def no_envelope(inputs, thorough):
+def no_envelope(*_):
     return "there is no graph"
 
 
@@ -195,9 +195,9 @@ def test_an_overflow_does_not_widen_the_envelope():
 @pytest.mark.parametrize("faulty", [None, 3, 57, 199])
 def test_a_long_dataset_is_screened_and_one_bad_sample_is_found(faulty):
     graph, data, made = product(), samples(4, 8, count=200), []
-    maker, run = EnvelopeMaker(NoisyEvaluator(graph), graph), build_here("torch:precision=fp64", graph, data[0]).run
+    maker, run = EnvelopeMaker(NoisyEvaluator, graph), build_here("torch:precision=fp64", graph, data[0]).run
 
-    def counting(inputs, thorough):
+    def counting(inputs, thorough, any_order):
         made.append(thorough)
         return maker.make(inputs, thorough)
 

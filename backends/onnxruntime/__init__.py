@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from convcheck.graph import storage
 from convcheck.graph.model import Graph, weight_bytes
+from convcheck.graph.origin import count_operators
+from convcheck.graph.precision import compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build
 
 
@@ -27,11 +31,19 @@ class OnnxRuntime(Backend):
     def build(self, graph: Graph) -> Build:
         from .session import open_session
 
+        graph, widened = compute_in_float32(graph, lambda node: reads_type(node, ir.DataType.BFLOAT16))
+        notes = (
+            [f"for lack of bfloat16 kernels, {count_operators(widened)} compute in float32 on rounded values"]
+            if widened
+            else []
+        )
+        if self.optimizes and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
+            notes.append("on the CPU, ONNX Runtime computes most float16 operators in float32")
         if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
-            return Build(open_session(storage.to_proto(graph).SerializeToString(), self.optimizes))
+            return Build(open_session(storage.to_proto(graph).SerializeToString(), self.optimizes), tuple(notes))
         with tempfile.TemporaryDirectory() as folder:
             storage.save(graph, path := Path(folder, "graph.onnx"))
-            return self.build_from_source(path, (), ())
+            return Build(open_session(str(path), self.optimizes), tuple(notes))
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         """An ONNX file names its own inputs and outputs."""

@@ -7,9 +7,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import ClassVar, Literal
 
+import onnx_ir as ir
+
 from convcheck.graph.model import Graph, input_specs, output_specs
 from convcheck.graph.origin import count_operators
-from convcheck.graph.precision import SUMS, compute_in_float32
+from convcheck.graph.precision import SUMS, compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build, Runner
 
 
@@ -39,10 +41,13 @@ class Relax(Backend):
         from .regions import Regions
 
         notes = []
-        if self.pipeline != "stock":  # TVM's kernels accumulate in the type of their inputs.
-            graph, widened = compute_in_float32(graph, lambda node: node.op_type in SUMS)
+        if self.pipeline != "stock":
+            # TVM's kernels accumulate in the type of their inputs, and its importer has few operators for bfloat16.
+            graph, widened = compute_in_float32(
+                graph, lambda n: n.op_type in SUMS or reads_type(n, ir.DataType.BFLOAT16)
+            )
             if widened:
-                notes.append(f"half-precision sums accumulate in float32 in {count_operators(widened)}")
+                notes.append(f"{count_operators(widened)} compute and accumulate in float32, and round their results")
         with Regions(graph, engines) as regions:
             executable = compile_module(import_graph(graph, regions.functions), stock=self.pipeline == "stock")
             run = start(executable, [s.name for s in input_specs(graph)], [s.name for s in output_specs(graph)])

@@ -23,11 +23,15 @@ def start(executable: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Run
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
 
     def run(arrays: Tensors) -> Tensors:
-        results = _flat(main(*(tvm.runtime.tensor(arrays[name]) for name in inputs)))
+        results = call(main, [arrays[name] for name in inputs])
         # An output that the module does not return is the comparator's to report.
         return dict(zip(outputs, results, strict=False))
 
     return run
+
+
+def call(function: Any, arrays: Sequence[Array]) -> list[Array]:
+    return _flat(function(*map(tvm.runtime.tensor, arrays)))
 
 
 def _flat(result: Any) -> list[Array]:

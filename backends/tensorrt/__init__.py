@@ -1,8 +1,8 @@
 """The `tensorrt` accelerator."""
 
 import importlib.util
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from convcheck.errors import Unavailable
 from convcheck.graph.model import Graph, Node
@@ -13,6 +13,8 @@ from .support import declines
 
 @dataclass(frozen=True)
 class TensorRT(Accelerator):
+    tf32: bool = field(default=False, metadata={"option": False})
+
     libraries: ClassVar[tuple[str, ...]] = ("tensorrt", "polygraphy")
 
     def require(self) -> None:
@@ -26,10 +28,13 @@ class TensorRT(Accelerator):
 
         require_device()
 
+    def with_tf32(self) -> Self:
+        return replace(self, tf32=True)
+
     def declines(self, node: Node) -> str | None:
         return declines(node)
 
     def build_region(self, region: Graph) -> Runner:
         from .engine import build_engine
 
-        return build_engine(region)
+        return build_engine(region, self.tf32)

@@ -28,13 +28,13 @@ def require_device() -> None:
         ) from error
 
 
-def build_engine(region: Graph) -> Runner:
-    """The network is strongly typed and TF32 is off, so the engine computes in the graph's own types."""
+def build_engine(region: Graph, tf32: bool) -> Runner:
+    """The network is strongly typed, so the engine computes in the graph's own types, unless `tf32` is set."""
     with tempfile.TemporaryDirectory() as folder:
         storage.save(region, path := Path(folder, "region.onnx"))
         try:
             network = polygraphy_trt.network_from_onnx_path(str(path), strongly_typed=True)
-            engine = polygraphy_trt.engine_from_network(network, polygraphy_trt.CreateConfig(tf32=False))
+            engine = polygraphy_trt.engine_from_network(network, polygraphy_trt.CreateConfig(tf32=tf32))
         except PolygraphyException as error:
             raise Unsupported(f"TensorRT could not build a region: {brief(error)}") from error
     runner = polygraphy_trt.TrtRunner(engine)

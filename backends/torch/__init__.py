@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from convcheck.graph.model import Graph
 from convcheck.plugins import Backend, Build
@@ -10,8 +10,6 @@ from convcheck.plugins import Backend, Build
 
 @dataclass(frozen=True)
 class Torch(Backend):
-    precision: Literal["fp64"] | None = None
-
     libraries: ClassVar[tuple[str, ...]] = ("torch",)
 
     def require(self) -> None:
@@ -25,4 +23,4 @@ class Torch(Backend):
     def build(self, graph: Graph) -> Build:
         from .runner import build
 
-        return build(graph, in_float64=self.precision == "fp64")
+        return build(graph)

@@ -18,7 +18,7 @@ from convcheck.tensors import Tensors, to_array
 
 from .arrays import to_tensor
 from .binding import Unwrapped, bind, lacks
-from .noise import Noise, count_terms
+from .noise import Noise, count_terms, unsteady_quantizers
 
 _Values = MutableMapping[Value, Any]
 
@@ -29,6 +29,7 @@ class NoisyEvaluator:
         if lacking := lacks(graph):
             raise Unsupported("; ".join(describe_reasons(graph, lacking)))
         self._dtypes = {value.name: value.dtype for node in all_nodes(graph) for value in node.outputs}
+        self._unsteady = unsteady_quantizers(graph)
         self._graph = widen(graph)
         self._calls = {node: bind(node, self._graph) for node in all_nodes(self._graph)}
         self._last_reader = {value: node for node in self._graph.graph for value in reads(node)}
@@ -40,9 +41,9 @@ class NoisyEvaluator:
         }
         self._terms: dict[Node, int] = {}
 
-    def run(self, inputs: Tensors, seed: int | None) -> NoisyRun:
+    def run(self, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
         top = self._graph.graph
-        noise = None if seed is None else Noise(seed)
+        noise = None if seed is None else Noise(seed, gain, self._unsteady)
         arguments = [_widened(to_tensor(inputs[name_of(value)])) for value in top.inputs]
         try:
             with torch.inference_mode():

@@ -7,10 +7,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from convcheck.graph.model import Node, attribute, name_of
+from convcheck.graph.decisions import QUANTIZERS, downstream
+from convcheck.graph.model import Graph, Node, attribute, constant, name_of, reads
+from convcheck.graph.narrowing import TF32_EPS, is_tf32
 from convcheck.graph.precision import SUMS
 
 E = 2.0**-23
+_FLIP_NOISE = 0.2
+"""In quantization steps."""
 
 # These copy or choose among values that are already rounded.
 _EXACT = frozenset(
@@ -29,6 +33,20 @@ _ABSOLUTE = frozenset(
 )
 _SUMS = SUMS | {"Sum", "Mean", "Col2Im", "Det"}
 _NARROW = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+
+
+def unsteady_quantizers(graph: Graph) -> set[str]:
+    """The ids of the quantizers that may flip anywhere.
+
+    One flip upstream moves later sums by part of a step, and integer kernels rescale in ways of their own. Only the
+    first quantizer of float data flips no more than float rounding makes it.
+    """
+    reached = downstream(graph, lambda node: node.op_type in QUANTIZERS or node.op_type == "DequantizeLinear")
+    return {
+        name_of(node)
+        for node in graph.graph
+        if node.op_type.startswith("QLinear") or (node.op_type in QUANTIZERS and reads(node)[0].name in reached)
+    }
 
 
 def count_terms(node: Node, arguments: list[Any], result: Any) -> int:
@@ -85,24 +103,31 @@ def _einsum_terms(equation: str, operands: list[Tensor]) -> int:
 class Noise:
     """One seeded run's noise."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, gain: float, unsteady: set[str]) -> None:
+        self._gain, self._unsteady = gain, unsteady
         self._generator = torch.Generator().manual_seed(seed)
         self.overflows: dict[str, float] = {}
 
     def before(self, node: Node, arguments: list[Any], terms: int, dtype: ir.DataType | None) -> list[Any]:
         """Noise on a sum's terms gives an error that cancellation does not shrink, as real rounding does."""
         if node.op_type in _SUMS and node.op_type != "Softmax" and _is_float(x := arguments[0]):
-            return [torch.addcmul(x, x, self._draw(x), value=_sum_noise(terms, dtype)), *arguments[1:]]
+            return [torch.addcmul(x, x, self._draw(x), value=_sum_noise(node, terms, dtype)), *arguments[1:]]
+        if node.op_type in QUANTIZERS and _is_float(x := arguments[0]):  # Some multiply by the scale's reciprocal.
+            return [torch.addcmul(x, x, self._draw(x), value=4 * E), *arguments[1:]]
         if node.op_type == "GridSample":
             return [arguments[0], arguments[1] + 4 * E * self._draw(arguments[1])]
         return arguments
 
     def after(self, node: Node, arguments: list[Any], y: Any, terms: int, dtype: ir.DataType | None) -> Any:
+        if node.name in self._unsteady and not _is_float(y) and y.dim():
+            return self._flipped(y)
         if node.op_type in _EXACT or not _is_float(y) or y.numel() == 0:
             return y
         held_as = _NARROW.get(dtype, torch.float32)  # type: ignore[arg-type]
         if node.op_type in _SUMS:
-            factor = self._draw(y).mul_(_sum_noise(terms, dtype))
+            factor = self._draw(y).mul_(_sum_noise(node, terms, dtype))
+        elif node.op_type == "Cast" and constant(node.inputs[0]) is not None:  # All round a weight alike.
+            factor = torch.zeros(())
         else:
             factor = self._draw(y).mul_(_unit(dtype)).mul_(y.to(held_as) != y)
         noisy = torch.addcmul(y, y, factor)
@@ -119,9 +144,16 @@ class Noise:
             self.overflows[name_of(node)] = float(y[lost].abs().max())
         return torch.where(rounded.isfinite(), rounded, torch.where(noisy.isfinite(), noisy, y))
 
+    def _flipped(self, steps: Tensor) -> Tensor:
+        """As if each value had lain anywhere within its step, and had moved a little before it was rounded."""
+        place = torch.rand(steps.shape, generator=self._generator) - 0.5
+        limits = torch.iinfo(steps.dtype)
+        moved = steps.double() + (place + _FLIP_NOISE * self._draw(steps)).round()
+        return moved.clamp(limits.min, limits.max).to(steps.dtype)
+
     def _draw(self, like: Tensor) -> Tensor:
         """float32 draws are several times faster than float64 ones, and as good."""
-        return torch.randn(like.shape, generator=self._generator, dtype=torch.float32)
+        return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).mul_(self._gain)
 
 
 def _is_float(value: Any) -> bool:
@@ -132,8 +164,8 @@ def _unit(dtype: ir.DataType | None) -> float:
     return max(4 * E, torch.finfo(_NARROW[dtype]).eps / 2) if dtype in _NARROW else 4 * E
 
 
-def _sum_noise(terms: int, dtype: ir.DataType | None) -> float:
-    return max(_unit(dtype), E * math.sqrt(terms), E * terms / 32)
+def _sum_noise(node: Node, terms: int, dtype: ir.DataType | None) -> float:
+    return max(TF32_EPS / 2 if is_tf32(node) else _unit(dtype), E * math.sqrt(terms), E * terms / 32)
 
 
 def _coordinate_error(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import typer
 import convcheck
 from convcheck.cli import flags
 from convcheck.defaults import TIMEOUT
-from convcheck.errors import UsageError
 
 app = typer.Typer(
     add_completion=False,
@@ -45,27 +44,47 @@ def root(
 
 @app.command()
 def compare(
+    context: typer.Context,
     model: flags.Model,
     backends: Backends = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A conversion of your own to judge. Repeat for several.")
     ] = None,
-    map_: Annotated[
-        list[str] | None,
-        typer.Option("--map", metavar="SOURCE=PORT", help="Pair an input or output with one of --against."),
+    map: Annotated[
+        list[str] | None, typer.Option(metavar="SOURCE=PORT", help="Pair an input or output with one of --against.")
+    ] = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
     ] = None,
     data: flags.Data = None,
     inputs: flags.Input = None,
     samples: flags.Samples = None,
     batch_size: flags.BatchSize = None,
     seed: flags.Seed = 0,
+    expected: flags.Expected = None,
+    labels: flags.Labels = None,
+    preprocess: flags.Preprocess = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    channels: flags.Channels = None,
+    layout: flags.Layout = None,
     atol: flags.Atol = None,
     rtol: flags.Rtol = None,
+    any_order: Annotated[
+        str | None, typer.Option(metavar="OUTPUT,…", help="Outputs whose rows may come in any order, together.")
+    ] = None,
+    max_accuracy_drop: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="Fail if top-1 drops by more, as in 0.01 or 1%.")
+    ] = None,
+    config: flags.Config = None,
     weights: flags.Weights = None,
     trust_code: flags.TrustCode = False,
     timeout: flags.Timeout = TIMEOUT,
     no_cache: flags.NoCache = False,
     no_locate: Annotated[bool, typer.Option("--no-locate", hidden=True)] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out.")] = False,
     out: flags.Out = flags.DEFAULT_OUT,
 ) -> int:
     """Run a model and its conversions on the same data, and judge their outputs.
@@ -75,54 +94,63 @@ def compare(
     from convcheck.cli.screen import show_report, showing_progress
 
     with showing_progress() as progress:
-        report = convcheck.compare(
-            model,
-            data,
-            backends,
-            against,
-            inputs=inputs or (),
-            samples=samples,
-            batch_size=batch_size,
-            seed=seed,
-            atol=atol,
-            rtol=rtol,
-            map=_pairs(map_ or []),
-            weights=weights,
-            trust_code=trust_code,
-            timeout=timeout,
-            out=out,
-            progress=progress,
-        )
+        report = convcheck.compare(**flags.as_arguments(context.params), progress=progress)
     show_report(report, out)
     return report.exit_code
 
 
 @app.command()
+def record(
+    context: typer.Context,
+    model: flags.Model,
+    data: flags.Data = None,
+    inputs: flags.Input = None,
+    samples: flags.Samples = None,
+    batch_size: flags.BatchSize = None,
+    seed: flags.Seed = 0,
+    labels: flags.Labels = None,
+    preprocess: flags.Preprocess = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    channels: flags.Channels = None,
+    layout: flags.Layout = None,
+    config: flags.Config = None,
+    weights: flags.Weights = None,
+    trust_code: flags.TrustCode = False,
+    timeout: flags.Timeout = TIMEOUT,
+    no_cache: flags.NoCache = False,
+    out: flags.Out = flags.DEFAULT_OUT,
+) -> None:
+    """Write samples and the model's outputs as a dataset, which compare --data takes as the reference."""
+    from convcheck.cli.screen import show_recording, showing_progress
+
+    with showing_progress() as progress:
+        recording = convcheck.record(**flags.as_arguments(context.params), progress=progress)
+    show_recording(recording)
+
+
+@app.command()
 def inspect(
+    context: typer.Context,
     model: flags.Model,
     backends: Backends = None,
     data: flags.Data = None,
     inputs: flags.Input = None,
     batch_size: flags.BatchSize = None,
+    config: flags.Config = None,
     weights: flags.Weights = None,
     trust_code: flags.TrustCode = False,
     timeout: flags.Timeout = TIMEOUT,
+    no_cache: flags.NoCache = False,
 ) -> None:
     """Show a model's inputs, outputs and operators, and what each backend lacks."""
     from convcheck.cli.screen import show_inspection, showing_progress
 
     with showing_progress() as progress:
         progress(f"inspecting {model}")
-        inspection = convcheck.inspect(
-            model,
-            backends,
-            data=data,
-            inputs=inputs or (),
-            batch_size=batch_size,
-            weights=weights,
-            trust_code=trust_code,
-            timeout=timeout,
-        )
+        inspection = convcheck.inspect(**flags.as_arguments(context.params))
     show_inspection(inspection)
 
 
@@ -135,11 +163,3 @@ def doctor(timeout: flags.Timeout = TIMEOUT) -> None:
         progress("trying each backend")
         diagnosis = convcheck.doctor(timeout=timeout)
     show_diagnosis(diagnosis)
-
-
-def _pairs(items: list[str]) -> dict[str, str]:
-    pairs = [pair.partition("=") for item in items for pair in item.split(",")]
-    for ours, _, theirs in pairs:
-        if not ours or not theirs:
-            raise UsageError(f"--map '{ours}{theirs}' is not a pair. Write SOURCE_NAME=PORT_NAME.")
-    return {ours: theirs for ours, _, theirs in pairs}

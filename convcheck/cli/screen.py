@@ -1,6 +1,7 @@
 """What the commands print."""
 
 import contextlib
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from convcheck.text import printable
 if TYPE_CHECKING:
     from convcheck.commands.doctor import Diagnosis
     from convcheck.commands.inspect import Inspection
+    from convcheck.commands.record import Recording
     from convcheck.results import Report
 
 _QUIET_SECONDS = 3.0
@@ -34,15 +36,13 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
             yield lambda step: status.update(Text(printable(step)))
         return
     last = time.monotonic()
-    shown: set[str] = set()
 
     def tell(step: str) -> None:
         nonlocal last
         # Loading is the first thing that can go wrong, and an error should stand alone.
         stage = step.split()[0]
-        if stage == "building" or (shown and (stage not in shown or time.monotonic() - last > _QUIET_SECONDS)):
+        if stage == "building" or (stage in ("comparing", "recording") and time.monotonic() - last > _QUIET_SECONDS):
             print(printable(step), file=sys.stderr, flush=True)
-            shown.add(stage)
             last = time.monotonic()
 
     yield tell
@@ -54,6 +54,13 @@ def show_report(report: "Report", out: Path) -> None:
     console.print(
         _text(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
     )
+
+
+def show_recording(recording: "Recording") -> None:
+    for note in recording.notes:
+        print(printable(f"note: {note}"))
+    again = f"convcheck compare MODEL --data {shlex.quote(str(recording.folder))}"
+    print(printable(f"Recorded {counted(recording.samples, 'sample')}. To use them as the reference: {again}"))
 
 
 def show_inspection(inspection: "Inspection") -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from convcheck.commands import options
 from convcheck.defaults import TIMEOUT
 from convcheck.errors import CheckStopped, Crashed
 from convcheck.graph.finish import finish
@@ -43,7 +42,7 @@ def doctor(*, timeout: float = TIMEOUT) -> Diagnosis:
     """Let every installed backend build and run a tiny graph."""
     names = registry.backend_names()
     names += [f"{name}:simulate" for name in names if isinstance(make_backend(parse_spec(name)), Offload)]
-    with Crew(options.checked_timeout(timeout)) as crew:
+    with Crew(timeout) as crew:
         findings = [crew.submit(_examine, name, crew.hire(name), timeout) for name in sorted(names)]
         backends = tuple(finding.result() for finding in findings)
     version = registry.versions(["convcheck"])["convcheck"]

@@ -3,24 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from convcheck.commands import options
-from convcheck.commands.options import Inputs, Location
-from convcheck.defaults import TIMEOUT
+from convcheck.commands.options import Shared
 from convcheck.errors import CheckStopped
 from convcheck.graph.model import all_nodes, input_specs, output_specs, weight_bytes
 from convcheck.run import registry
 from convcheck.run.backends import make_backend
 from convcheck.run.building import Survey
-from convcheck.run.comparison import Comparison
 from convcheck.run.contenders import BackendContender
 from convcheck.run.crew import Crew
 from convcheck.run.feeding import choose_samples
 from convcheck.run.offload import Offload
-from convcheck.run.sources import OpenSource, identify
+from convcheck.run.reference import Reference
+from convcheck.run.sources import OpenSource
 from convcheck.run.spec import Spec
-from convcheck.run.stopwatch import Stopwatch
 from convcheck.run.translations import Translation, Translations
 from convcheck.tensors import Tensors, TensorSpec, specs_of
 
@@ -39,34 +37,25 @@ class Inspection:
 
 
 def inspect(
-    model: Any,
-    backends: str | Iterable[str] | None = None,
-    *,
-    data: Any = None,
-    inputs: Inputs = (),
-    batch_size: int | None = None,
-    weights: Location | None = None,
-    trust_code: bool = False,
-    timeout: float = TIMEOUT,
+    model: Any, backends: str | Iterable[str] | None = None, *, data: Any = None, **shared: Unpack[Shared]
 ) -> Inspection:
-    """Describe `model`, and ask `backends` (by default, all) what they lack. Nothing is compiled."""
+    """Describe `model`, and ask `backends` (by default, all) what they lack."""
+    job = options.job_of(model, data, shared)
     specs = options.specs_of_backends(registry.backend_names() if backends is None else backends)
     contenders = [_surveyor(spec) for spec in specs]
-    identified = identify(model, options.load_options(trust_code, weights))
-    feeding = options.feeding_of(data, inputs, 1, batch_size, 0)
-    with Crew(options.checked_timeout(timeout)) as crew:
-        source = OpenSource(identified, crew)
+    with Crew(job.timeout) as crew:
+        source = OpenSource(job.model, crew)
         translations = Translations(source, crew.scratch)
         for contender in contenders:
             contender.start(crew)
         description = source.load()
-        first, dataset = choose_samples(feeding, source, translations)
-        results = specs_of(Comparison(crew, source, translations, Stopwatch(), lambda _: None).reference(first))
+        first, dataset = choose_samples(job.feeding, source, translations)
+        results = specs_of(Reference(source, first, dataset, {}).first)
         made = translations.graph_for(first.inputs)
         graph = made.graph if isinstance(made, Translation) else None
         declared = {spec.name: spec for spec in (output_specs(graph) if graph else ()) if spec.shape is not None}
         return Inspection(
-            model=identified.label,
+            model=job.model.label,
             kind=description.kind,
             inputs=input_specs(graph) if graph else specs_of(first.inputs),
             outputs=tuple(declared.get(spec.name, spec) for spec in results),

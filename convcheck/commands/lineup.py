@@ -1,13 +1,16 @@
 """Which checks a comparison makes."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import cast, get_args
 
-from convcheck.errors import CheckStopped, Unavailable, UsageError
-from convcheck.graph.model import fresh_name
+from convcheck.errors import CheckStopped, Unavailable, UsageError, listing
+from convcheck.graph.model import Graph, fresh_name, weight_bytes
+from convcheck.graph.narrowing import LOW_PRECISIONS, Precision
 from convcheck.plugins import LoadOptions
 from convcheck.results import GRAPH_CHECK, Check
-from convcheck.run.backends import GRAPH_SPEC, make_backend
+from convcheck.run import memory
+from convcheck.run.backends import GRAPH_SPEC, PRECISION, make_backend, precision_of
 from convcheck.run.contenders import BackendContender, Contender, PortContender
 from convcheck.run.crew import Crew
 from convcheck.run.offload import Offload
@@ -16,19 +19,48 @@ from convcheck.run.spec import Spec
 
 
 def line_up(
-    specs: Sequence[Spec], ports: Iterable[object], trust_code: bool, renamed: Mapping[str, str]
+    specs: Sequence[Spec], ports: Sequence[object], precision: str | None, trust_code: bool, renamed: Mapping[str, str]
 ) -> list[Contender]:
     """With no backend there is no `graph` check: our exporter's trouble must not fail the user's port."""
-    contenders: list[Contender] = [
-        BackendContender(spec, make_backend(spec)) for spec in ([GRAPH_SPEC, *specs] if specs else [])
-    ]
+    contenders: list[Contender] = [BackendContender(spec, make_backend(spec)) for spec in _with_companions(specs)]
+    if precision is not None and (precision not in get_args(Precision) or not ports):
+        raise UsageError(
+            f"--precision says what the ports of --against compute in: {listing(get_args(Precision))}. "
+            "For a backend, write relax:precision=fp16."
+        )
     for port in ports:
         model = identify(port, LoadOptions(trust_code))
         name = fresh_name(model.label, [GRAPH_CHECK, *(contender.name for contender in contenders)])
-        contenders.append(PortContender(name, model, dict(renamed)))
+        contenders.append(PortContender(name, model, cast(Precision, precision or "fp32"), dict(renamed)))
     if not contenders:
         raise UsageError("there is nothing to compare with. Name a backend with --backends, or a port with --against.")
     return contenders
+
+
+def _with_companions(specs: Sequence[Spec]) -> list[Spec]:
+    """Low precision hides faults, so the same backend is checked in float32 too."""
+    full = [GRAPH_SPEC] if specs else []
+    settled = [(make_backend(spec), precision_of(spec)) for spec in specs]
+    for spec in specs:
+        full.append(spec)
+        if precision_of(spec) in LOW_PRECISIONS and (twin := (make_backend(spec), "fp32")) not in settled:
+            settled.append((twin[0], "fp32"))
+            full.append(spec.without(PRECISION))
+    return list({spec.text: spec for spec in full}.values())
+
+
+def check_map(renamed: Mapping[str, str], names: Sequence[str]) -> None:
+    for name in renamed.keys() - set(names):
+        raise UsageError(f"--map names '{name}', which the model lacks. On the left go its own: {listing(names, 20)}.")
+
+
+def in_turns(contenders: Sequence[Contender], graph: Graph | None) -> list[list[Contender]]:
+    """As many side by side as the memory holds. Live ports take none of their own."""
+    at_once = memory.checks_at_once(weight_bytes(graph) if graph else 0)
+    in_workers = [c for c in contenders if not c.runs_here and c.stopped is None]
+    turns = [in_workers[start : start + at_once] for start in range(0, len(in_workers), at_once)] or [[]]
+    turns[0] += [contender for contender in contenders if contender.runs_here]
+    return turns
 
 
 def add_simulations(contenders: list[Contender], crew: Crew) -> dict[str, str]:
@@ -48,7 +80,12 @@ def add_simulations(contenders: list[Contender], crew: Crew) -> dict[str, str]:
             contender.stop(error)
         if isinstance(contender.stopped, Unavailable):
             backend = dataclasses.replace(contender.backend, simulate=True)
-            twins = (c for c in contenders if isinstance(c, BackendContender) and c.backend == backend)
+            twins = (
+                c
+                for c in contenders
+                if isinstance(c, BackendContender)
+                and (c.backend, precision_of(c.spec)) == (backend, precision_of(contender.spec))
+            )
             twin = next(twins, None)
             if twin is None:
                 spec = Spec(

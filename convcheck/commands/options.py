@@ -1,23 +1,89 @@
-"""Checking the arguments that the commands share."""
+"""The arguments that the commands share, checked before any framework is imported."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from convcheck.data.reading import check_data
+from convcheck.config import Bounds, Config, override, read_config
+from convcheck.data.reading import Data, reader_of
 from convcheck.data.shapes import parse_input
-from convcheck.errors import UsageError
+from convcheck.defaults import TIMEOUT
+from convcheck.errors import UsageError, suggestion
 from convcheck.files import require_readable
 from convcheck.judge.allowance import Tolerance
+from convcheck.judge.rules import Rules
+from convcheck.judge.task import Task
 from convcheck.plugins import LoadOptions
 from convcheck.run.feeding import Feeding
+from convcheck.run.sources import Model, identify
 from convcheck.run.spec import Spec, parse_specs
 from convcheck.tensors import spell_shape
 
 Location = str | os.PathLike[str]
-Inputs = str | Iterable[str] | Mapping[str, tuple[int, ...]]
+
+
+class Shared(TypedDict, total=False):
+    """Each is the command line's option of the same name."""
+
+    inputs: str | Iterable[str] | Mapping[str, tuple[int, ...]]
+    samples: int | None
+    batch_size: int | None
+    seed: int
+    preprocess: str | Mapping[str, Any] | None
+    """A preset's name, or the keys of the config's `[images]`."""
+    labels: Location | None
+    expected: Location | None
+    config: Location | None
+    weights: Location | None
+    trust_code: bool
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    feeding: Feeding
+    config: Config
+    timeout: float
+    notes: tuple[str, ...]
+
+
+def job_of(model: Any, data: Any, shared: Shared) -> Job:
+    for name in shared.keys() - Shared.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument '{name}'.{suggestion(name, Shared.__annotations__)}")
+    timeout, weights, config_path = shared.get("timeout", TIMEOUT), _path(shared.get("weights")), shared.get("config")
+    if not timeout > 0:
+        raise UsageError(f"--timeout cannot be {timeout}. Give a positive number of seconds.")
+    if weights is not None:
+        require_readable(weights, "--weights")
+    identified = identify(model, LoadOptions(shared.get("trust_code", False), weights))
+    config = Config() if config_path is None else read_config(Path(config_path))
+    notes = () if config_path is None else (f"settings from {config_path}",)
+    return Job(identified, _feeding(data, shared, config), config, timeout, notes)
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location)
+
+
+def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
+    samples, batch_size, seed = shared.get("samples"), shared.get("batch_size"), shared.get("seed", 0)
+    for flag, number, least in (("--samples", samples, 1), ("--batch-size", batch_size, 1), ("--seed", seed, 0)):
+        if number is not None and number < least:
+            raise UsageError(f"{flag} cannot be {number}. Give {least} or more.")
+    inputs, preprocess = shared.get("inputs") or (), shared.get("preprocess")
+    if isinstance(inputs, Mapping):
+        inputs = [f"{name}:{spell_shape(shape)}" for name, shape in inputs.items()]
+    specs = [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+    steps = {"preset": preprocess} if isinstance(preprocess, str) else dict(preprocess or {})
+    steps = {key: value for key, value in {**steps, "labels": _path(shared.get("labels"))}.items() if value is not None}
+    expected = _path(shared.get("expected"))
+    if data is None and (steps or expected):
+        raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
+    reader = None if data is None else reader_of(Data(data, override(config.images, steps), bool(steps), expected))
+    return Feeding(reader, specs, samples, batch_size, seed)
 
 
 def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:
@@ -25,32 +91,20 @@ def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:
     return list({spec.text: spec for text in texts for spec in parse_specs(text)}.values())
 
 
-def load_options(trust_code: bool, weights: Location | None) -> LoadOptions:
-    if weights is not None:
-        require_readable(Path(weights), "--weights")
-    return LoadOptions(trust_code, None if weights is None else Path(weights))
+def rules_of(
+    config: Config,
+    atol: float | None,
+    rtol: float | None,
+    any_order: str | Iterable[str] | None,
+    max_accuracy_drop: float | str | None,
+) -> Rules:
+    """Arguments go before the config, and an output's own tolerance before both."""
+    general = override(Bounds(atol=config.atol, rtol=config.rtol), {"atol": atol, "rtol": rtol})
+    own = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
+    names = any_order.split(",") if isinstance(any_order, str) else any_order or config.any_order
+    task = override(config.task, {"max_accuracy_drop": max_accuracy_drop})
+    return Rules(_tolerance(general), own, tuple(names), Task(**task.model_dump()))
 
 
-def feeding_of(data: Any, inputs: Inputs, samples: int | None, batch_size: int | None, seed: int) -> Feeding:
-    for flag, number, least in (("--samples", samples, 1), ("--batch-size", batch_size, 1), ("--seed", seed, 0)):
-        if number is not None and number < least:
-            raise UsageError(f"{flag} cannot be {number}. Give {least} or more.")
-    if isinstance(inputs, Mapping):
-        inputs = [f"{name}:{spell_shape(shape)}" for name, shape in inputs.items()]
-    specs = [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
-    if data is not None:
-        check_data(data)
-    return Feeding(data, specs, samples, batch_size, seed)
-
-
-def tolerance_of(atol: float | None, rtol: float | None) -> Tolerance | None:
-    for flag, number in (("--atol", atol), ("--rtol", rtol)):
-        if number is not None and not 0 <= number < math.inf:
-            raise UsageError(f"{flag} cannot be {number}. Give a finite number, 0 or more.")
-    return None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
-
-
-def checked_timeout(timeout: float) -> float:
-    if not timeout > 0:
-        raise UsageError(f"--timeout cannot be {timeout}. Give a positive number of seconds.")
-    return timeout
+def _tolerance(bounds: Bounds) -> Tolerance | None:
+    return None if bounds.atol is None and bounds.rtol is None else Tolerance(bounds.atol or 0.0, bounds.rtol or 0.0)

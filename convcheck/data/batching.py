@@ -1,12 +1,12 @@
 """Cutting a table of arrays into samples."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.data.columns import Column, Table
+from convcheck.data.columns import Table
 from convcheck.data.fitting import Fitter
 from convcheck.data.sample import Sample
 from convcheck.errors import UsageError, counted, listing
@@ -24,12 +24,15 @@ class Batching:
 class Batches:
     """An array that has exactly its input's fixed shape goes into every sample. The others go by rows."""
 
-    def __init__(self, table: Table, where: str, fitter: Fitter, batching: Batching) -> None:
-        self._where, self._fitter = where, fitter
+    def __init__(
+        self, table: Table, where: str, fitter: Fitter, batching: Batching, row_names: Sequence[str] = ()
+    ) -> None:
+        self._where, self._fitter, self._row_names = where, fitter, row_names
         if isinstance(table, dict):
             fed = [(role, table[key]) for key, role in fitter.roles(list(table), where).items()]
         else:
-            fed = list(zip(fitter.positions(len(table), where), table, strict=True))
+            ends_in_classes = bool(table) and len(table[-1].shape) < 2 and table[-1].dtype.kind in "iu"
+            fed = list(zip(fitter.positions(len(table), where, ends_in_classes), table, strict=True))
         self._labels = next((column for role, column in fed if role is None), None)
         self._columns = {role: column for role, column in fed if role is not None}
         specs = {name: fitter.specs[name] for name in self._columns}
@@ -99,9 +102,11 @@ class Batches:
         return number * step, min((number + 1) * step, self._columns[name].shape[0])
 
     def _name(self, number: int) -> str:
+        start, stop = self._span(next(iter(self._steps)), number) if self._steps else (0, len(self._row_names))
+        if self._row_names:
+            return self._row_names[start] + (f" to {self._row_names[stop - 1]}" if stop - start > 1 else "")
         if self.count == 1:
             return self._where
-        start, stop = self._span(next(iter(self._steps)), number)
         return f"{self._where}[{start}]" if stop - start == 1 else f"{self._where}[{start}:{stop}]"
 
     def _batch(self, name: str, number: int) -> Array:
@@ -114,7 +119,7 @@ class Batches:
         return rows
 
     def _labels_of(self, number: int) -> Array | None:
-        labels: Column | None = self._labels
+        labels = self._labels
         if labels is None or self.count == 1:
             return None if labels is None else labels.whole()
         first = next(iter(self._steps))

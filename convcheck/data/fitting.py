@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from convcheck.data.sample import Sample
 from convcheck.errors import UsageError, counted, listing
-from convcheck.tensors import Array, TensorSpec, is_float, show_shape, spell_shape
+from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape, spell_shape
 
 LABELS = "labels"
 
@@ -34,17 +35,28 @@ class Fitter:
             self.notes[f"arrays that are not inputs were left out: {listing(extra)}"] = None
         return roles | ({LABELS: None} if LABELS in keys and LABELS not in self.specs else {})
 
-    def positions(self, count: int, where: str) -> Sequence[str | None]:
-        """The input that each of `count` arrays feeds. An extra last one holds the labels."""
+    def positions(self, count: int, where: str, ends_in_classes: bool = False) -> Sequence[str | None]:
+        """The input that each of `count` arrays feeds. An extra last one holds the labels.
+
+        So does one that `ends_in_classes`, a number for each row, where it would only fill an optional input.
+        """
         fewest = len(self._required) or min(len(self.specs), 1)
-        if count == len(self.specs) + 1 and count > 1:
-            return [*self.specs, None]
+        is_extra = count == len(self.specs) + 1 or (ends_in_classes and fewest < count <= len(self.specs))
+        if is_extra and count > 1:
+            return [*list(self.specs)[: count - 1], None]
         if not fewest <= count <= len(self.specs):
             raise UsageError(
                 f"{where} has {counted(count, 'array')}; the model has {counted(fewest, 'input')} "
                 f"({listing(self._required or self.specs)}). Give one for each, as in a .npz file."
             )
         return list(self.specs)[:count]
+
+    def stored(self, arrays: Tensors, name: str, expected: Tensors | None, labels: Array | None = None) -> Sample:
+        """A sample that another run saved whole. The only input of both need not have the same name."""
+        is_single = len(arrays) == 1 == max(len(self._required), 1) and not arrays.keys() & self.specs.keys()
+        roles = dict(zip(arrays, self.specs, strict=False)) if is_single else self.roles(list(arrays), name)
+        inputs = {role: self.fit(role, arrays[key], name) for key, role in roles.items() if role is not None}
+        return Sample(inputs, name, arrays[LABELS] if None in roles.values() else labels, expected)
 
     def fit(self, name: str, array: Array, where: str) -> Array:
         spec = self.specs[name]

@@ -12,17 +12,20 @@ from convcheck.tensors import Array, Tensors, TensorSpec, is_float
 
 _LARGEST_INPUT = 1 << 30
 _USUAL_INTEGERS = 8
+_FEWEST_TO_VARY = 256
 
 
 def generate(specs: Sequence[TensorSpec], domains: Mapping[str, Domain], seed: int, number: int) -> Tensors:
     """Sample `number`, which is the same however many are drawn."""
     return {
-        spec.name: _draw(spec, domains.get(spec.name, Domain()), np.random.default_rng([seed, number, position]))
+        spec.name: _draw(
+            spec, domains.get(spec.name, Domain()), number, np.random.default_rng([seed, number, position])
+        )
         for position, spec in enumerate(specs)
     }
 
 
-def _draw(spec: TensorSpec, domain: Domain, random: np.random.Generator) -> Array:
+def _draw(spec: TensorSpec, domain: Domain, number: int, random: np.random.Generator) -> Array:
     shape, dtype = spec.fixed_shape or (), np.dtype(spec.dtype)
     if math.prod(shape) > _LARGEST_INPUT:
         raise UsageError(f"input {spec} has more than {_LARGEST_INPUT:,} elements to generate. Give a smaller --input.")
@@ -39,6 +42,7 @@ def _draw(spec: TensorSpec, domain: Domain, random: np.random.Generator) -> Arra
         values = random.uniform(domain.low, domain.high, shape)
     elif is_float(dtype):
         values = random.standard_normal(shape, np.float32)
+        values = _varied(values, random) if number and values.size > _FEWEST_TO_VARY else values
         values = domain.low + np.abs(values) if math.isfinite(domain.low) else values
     else:
         limits = np.iinfo(dtype.name)
@@ -47,6 +51,14 @@ def _draw(spec: TensorSpec, domain: Domain, random: np.random.Generator) -> Arra
         low = max(math.ceil(domain.low) if math.isfinite(domain.low) else -reach, limits.min)
         values = random.integers(low, min(int(domain.high) if is_bounded else reach, limits.max), shape, endpoint=True)
     return np.asarray(values).astype(dtype)
+
+
+def _varied(values: Array, random: np.random.Generator) -> Array:
+    """Large draws all have the same statistics, and would all look alike to a model that pools them."""
+    channels = values.shape[:2] + (1,) * (values.ndim - 2) if values.ndim > 2 else ()
+    return np.asarray(
+        values * random.uniform(0.6, 1.4) + random.uniform(-0.3, 0.3) + random.uniform(-0.3, 0.3, channels)
+    )
 
 
 def _mask(shape: tuple[int, ...], marks_padding: bool, random: np.random.Generator) -> Array:

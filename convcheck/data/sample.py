@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from convcheck.tensors import Array, Tensors
 
@@ -14,6 +15,8 @@ class Sample:
     name: str
     """Where to find it again, such as `val.npz[16:24]`."""
     labels: Array | None = None
+    expected: Tensors | None = None
+    """Outputs that were stored with it."""
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,7 @@ class Dataset:
     """Whether a second pass would give the same samples."""
     notes: dict[str, None] = field(default_factory=dict)
     """An ordered set, which reading may add to."""
+    stored_in: Path | None = None
+    """Where its samples' expected outputs come from, if they have any."""
+    fingerprint: str | None = None
+    """That of the model which gave those outputs."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import onnx
 import onnx_ir as ir
 
+from convcheck.graph.contributed import contributed_body
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, schema_of
 from convcheck.graph.origin import Origin
@@ -37,6 +38,8 @@ def lower(graph: Graph, lacks: Callable[[Graph], Mapping[str, str]]) -> tuple[Gr
 
 def _function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
     schema = schema_of(node, graph)
+    if node.domain:
+        return contributed_body(node, graph.opset_imports.get("", 1))
     if schema is None or any(value is not None and value.type is None for value in node.inputs):
         return None
     if not node.attributes.keys() <= schema.attributes.keys():  # The body would silently ignore the others.

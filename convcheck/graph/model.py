@@ -72,6 +72,16 @@ def reads(node: Node) -> list[Value]:
     return list(dict.fromkeys(values))
 
 
+def varying_nodes(graph: Graph) -> list[Node]:
+    """The nodes that depend on the values of the inputs, and not only on their shapes."""
+    varying, nodes = set(graph.graph.inputs), []
+    for node in graph.graph:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
+            varying.update(node.outputs)
+            nodes.append(node)
+    return nodes
+
+
 def detach(node: Node) -> None:
     """Stop `node` and its bodies from counting as readers of any value."""
     node.resize_inputs(0)

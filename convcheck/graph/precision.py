@@ -1,11 +1,11 @@
-"""Passes that change the precision in which a graph computes."""
+"""Passes that widen the types in which a graph computes, and the casts that such passes add."""
 
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from convcheck.graph.model import Graph, Node, Value, all_nodes, attribute, is_used, name_of
+from convcheck.graph.model import Graph, Node, Value, all_nodes, attribute, bodies, is_used, name_of
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 FLOAT_TYPES = HALF_TYPES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
@@ -22,6 +22,7 @@ SUMS = frozenset(
 )
 """Operators that accumulate many terms."""
 
+_CASTS = "convcheck.casts"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -55,39 +56,61 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     )
 
 
+def reads_type(node: Node, dtype: ir.DataType) -> bool:
+    return any(value is not None and value.dtype == dtype for value in node.inputs)
+
+
 def compute_in_float32(graph: Graph, wanted: Callable[[Node], bool]) -> tuple[Graph, list[Node]]:
     """Let each `wanted` half-precision node compute in float32 and round its result. Also gives those nodes."""
     graph = graph.clone()
     changed = [
         node
         for node in graph.graph
-        if wanted(node) and any(value is not None and value.dtype in HALF_TYPES for value in node.inputs)
+        if wanted(node)
+        and node.op_type not in ("Cast", "CastLike")
+        and not bodies(node)
+        and any(reads_type(node, dtype) for dtype in HALF_TYPES)
     ]
     for node in changed:
         for position, value in enumerate(node.inputs):
             if value is not None and value.dtype in HALF_TYPES:
-                cast = cast_node(value, ir.DataType.FLOAT, f"{node.name}/in{position}", node)
-                node.prepend(cast)
-                node.replace_input_with(position, cast.outputs[0])
-        for position, value in enumerate(node.outputs):
+                cast_input(node, position, ir.DataType.FLOAT)
+        for value in node.outputs:
             if value.dtype is not None and value.dtype in HALF_TYPES:
-                _round_result(value, value.dtype, f"{node.name}/out{position}", node)
+                cast_result(value, ir.DataType.FLOAT, value.dtype)
     return graph, changed
 
 
-def _round_result(value: Value, dtype: ir.DataType, name: str, node: Node) -> None:
-    """Make `value` float32, and give its readers, under its name, a copy that is cast to `dtype`."""
-    value.type = ir.TensorType(ir.DataType.FLOAT)
-    if is_used(value):
-        cast = cast_node(value, dtype, name, node)
-        node.append(cast)
+def cast_input(node: Node, position: int, dtype: ir.DataType) -> None:
+    """In place."""
+    value = node.inputs[position]
+    assert value is not None
+    cast = _cast_node(value, dtype, f"in{position}", node)
+    node.prepend(cast)
+    node.replace_input_with(position, cast.outputs[0])
+
+
+def cast_result(value: Value, computed: ir.DataType, given: ir.DataType, for_output_only: bool = False) -> None:
+    """In place: make `value` of the type `computed`, and give its readers, under its name, a copy cast to `given`."""
+    node = value.producer()
+    assert node is not None and node.graph is not None
+    value.type = ir.TensorType(computed)
+    if not is_used(value):
+        return
+    cast = _cast_node(value, given, f"out{value.index()}", node)
+    node.append(cast)
+    if for_output_only:
+        node.graph.outputs[node.graph.outputs.index(value)] = cast.outputs[0]
+    else:
         value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
         cast.replace_input_with(0, value)
-        value.name, cast.outputs[0].name = name, name_of(value)
+    value.name, cast.outputs[0].name = cast.name, name_of(value)
 
 
-def cast_node(value: Value, dtype: ir.DataType, name: str, served: Node) -> Node:
-    """A Cast, with the origin of the node that it serves."""
+def _cast_node(value: Value, dtype: ir.DataType, part: str, served: Node) -> Node:
+    """A Cast with the origin of the node that it serves. Passes may put several in a row, so ids count them."""
+    casts = int(served.metadata_props.get(_CASTS, 0)) + 1
+    name, origin = f"{served.name}/{part}_{casts}", {k: v for k, v in served.metadata_props.items() if k != _CASTS}
+    served.metadata_props[_CASTS] = str(casts)
     result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
-    origin = dict(served.metadata_props)
     return ir.node("Cast", [value], {"to": dtype.value}, outputs=[result], name=name, metadata_props=origin)

@@ -33,6 +33,9 @@ def infer_node(node: Node, graph: Graph) -> dict[Value, tuple[ir.TypeProtocol | 
     """The type and shape of each output that ONNX can work out from the node's inputs."""
     schema = schema_of(node, graph)
     inputs = reads(node)
+    if (like := _QUANTIZED_LIKE.get(node.op_type)) is not None and node.domain == "com.microsoft":
+        model = node.inputs[like] if like < len(node.inputs) else None
+        return {node.outputs[0]: (model.type if model is not None else ir.TensorType(ir.DataType.FLOAT), None)}
     if schema is None or any(value.type is None for value in inputs):
         return {}
     data = {
@@ -65,6 +68,16 @@ def infer_node(node: Node, graph: Graph) -> dict[Value, tuple[ir.TypeProtocol | 
 
 # ONNX defines these by a function body alone, which inference on a single node does not enter.
 _KEEP_THEIR_SHAPE = frozenset({"GroupNormalization", "MeanVarianceNormalization"})
+
+
+# ONNX has no schema for ONNX Runtime's quantized operators. Each result has the type of this input.
+_QUANTIZED_LIKE = {"QGemm": 8, "QLinearConcat": 1} | dict.fromkeys(
+    (
+        f"QLinear{name}"
+        for name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
+    ),
+    0,
+)
 
 
 def type_proto(value: Value) -> onnx.TypeProto:

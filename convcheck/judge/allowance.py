@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from convcheck.graph.narrowing import HALVES, TF32_EPS, Precision
 from convcheck.judge.envelope import Envelope
 from convcheck.tensors import Array, is_float
 
@@ -24,18 +25,48 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """The candidates of an ArgMax, ArgMin or TopK, along the last axis."""
+
+    scores: Array
+    units: Array
+    axis: int
+
+    def ties(self, got: Array, reference: Array) -> Array:
+        """Where `got` names a candidate, not named twice, whose score is within the envelope of the reference's."""
+        outer = self.scores.shape[:-1]
+        shape = (*outer[: self.axis], -1, *outer[self.axis :])
+        ours, theirs = (
+            np.moveaxis(np.nan_to_num(a).astype(np.int64).reshape(shape), self.axis, -1) for a in (got, reference)
+        )
+        valid = (ours >= 0) & (ours < self.scores.shape[-1]) & (theirs >= 0) & (theirs < self.scores.shape[-1])
+        order = np.argsort(ours, -1)
+        repeats = np.diff(np.take_along_axis(ours, order, -1), prepend=-1) == 0
+        valid &= ~repeats.any(-1, keepdims=True)
+        (a, b), (unit_a, unit_b) = (
+            [np.take_along_axis(table, np.where(valid, index, 0), -1) for index in (ours, theirs)]
+            for table in (self.scores, self.units)
+        )
+        tied = valid & (distance(a, b) <= LIMIT * np.maximum(unit_a, unit_b))
+        return np.asarray(np.moveaxis(tied, -1, self.axis).reshape(got.shape) & (got % 1 == 0))
+
+
+@dataclass(frozen=True)
 class Allowance:
     rule: str
     unit: Array
     """The error that makes z = 1, for each element or for all."""
     others: tuple[Array, ...] = ()
     """Further results that rounding can give. An element that equals one of them is a tie."""
+    choice: Choice | None = None
 
     def score(self, got: Array, reference: Array) -> Array:
         """z for each element. Where either is NaN or infinite, it is 0 if they agree and infinite if not."""
         error = distance(got, reference)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             z = np.where(error == 0, 0.0, np.where(np.isfinite(error), error / self.unit, np.inf))
+        if self.choice is not None and z.any():
+            z = np.where(self.choice.ties(got, reference), 0.0, z)
         for other in self.others:
             z = np.where(got == other, 0.0, z)
         return z
@@ -62,10 +93,11 @@ def finite_size(array: Array) -> Array:
     return np.where(np.isfinite(size), size, 0.0)
 
 
-def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+def _limits(dtype: np.dtype[Any], precision: Precision) -> tuple[float, float]:
     """Epsilon and the smallest normal. ONNX attributes are float32, so no graph is more exact than that."""
-    info = ml_dtypes.finfo(dtype)
-    return max(float(info.eps), _FLOAT32_EPS), float(info.smallest_normal)
+    infos = [ml_dtypes.finfo(dtype), *([ml_dtypes.finfo(HALVES[precision].numpy())] if precision in HALVES else [])]
+    least = TF32_EPS if precision == "tf32" else _FLOAT32_EPS
+    return max(least, *(float(info.eps) for info in infos)), max(float(info.smallest_normal) for info in infos)
 
 
 def by_tolerance(reference: Array, tolerance: Tolerance) -> Allowance:
@@ -74,18 +106,26 @@ def by_tolerance(reference: Array, tolerance: Tolerance) -> Allowance:
     return Allowance("tolerance", np.asarray((tolerance.atol + relative) / LIMIT))
 
 
-def by_envelope(name: str, reference: Array, envelope: Envelope) -> Allowance | None:
+def by_envelope(name: str, reference: Array, envelope: Envelope, precision: Precision) -> Allowance | None:
     centre = envelope.centre.get(name)
     if centre is None or centre.shape != reference.shape or is_float(centre.dtype) != is_float(reference.dtype):
         return None
-    if not is_float(reference.dtype):
-        others = tuple(run[name] for run in envelope.others if name in run)
-        return Allowance("exact", np.zeros(()), (centre, *others) if others else ())
-    eps, smallest = _limits(reference.dtype)
-    return Allowance("envelope", envelope.spread[name] + eps * finite_size(centre) + smallest)
+
+    def unit(value: str, dtype: np.dtype[Any]) -> Array:
+        eps, smallest = _limits(dtype, precision)
+        return np.asarray(envelope.spread[value] + eps * finite_size(envelope.centre[value]) + smallest)
+
+    if (chooser := envelope.choosers.get(name)) is not None and reference.size:
+        tables = (envelope.centre[chooser.scores], unit(chooser.scores, np.dtype(np.float32)))
+        scores, units = (np.moveaxis(table, chooser.axis, -1) for table in tables)
+        return Allowance("exact", np.zeros(()), choice=Choice(scores, units, chooser.axis % scores.ndim))
+    if name in envelope.spread:
+        return Allowance("envelope", unit(name, reference.dtype) if is_float(centre.dtype) else envelope.spread[name])
+    others = tuple(run[name] for run in envelope.others if name in run)
+    return Allowance("exact", np.zeros(()), (centre, *others) if others else ())
 
 
-def by_scale(reference: Array) -> Allowance:
+def by_scale(reference: Array, precision: Precision = "fp32") -> Allowance:
     """The default without an envelope: relative to each element's size plus the size of its typical neighbour.
 
     The typical size is the least of twice the output's lower quartile and of the means of the slices through the
@@ -99,5 +139,5 @@ def by_scale(reference: Array) -> Allowance:
         if length > 1 and size.size // length >= _FEWEST_FOR_A_SCALE:
             means = size.mean(tuple(other for other in range(size.ndim) if other != axis), keepdims=True)
             typical = np.minimum(typical, np.where(means > 0, means, np.inf))
-    eps, smallest = _limits(reference.dtype)
+    eps, smallest = _limits(reference.dtype, precision)
     return Allowance("scale-relative", max(_SCALE_RELATIVE_UNIT, 4 * eps) * (size + typical) + smallest)

@@ -15,5 +15,5 @@ class Case:
     reference: Tensors
     witness: Tensors | None = None
     """The outputs of the `graph` check, if it ran."""
-    allowances: dict[tuple[object, bool], Allowances] = field(default_factory=dict, repr=False)
-    """What each gauge has worked out for it, quickly or thoroughly."""
+    allowances: dict[tuple[str, bool], Allowances] = field(default_factory=dict, repr=False)
+    """What the gauge of each precision has worked out for it, quickly or thoroughly."""

@@ -1,94 +1,133 @@
 """The allowances for each sample. All the checks in one precision share a gauge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from convcheck.judge.allowance import LIMIT, Allowance, Tolerance, by_envelope, by_scale, by_tolerance
+from convcheck.graph.narrowing import Precision
+from convcheck.judge.allowance import LIMIT, Allowance, by_envelope, by_scale, by_tolerance, finite_size
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.envelope import Envelope
+from convcheck.judge.matching import in_order_of
 from convcheck.judge.power import Power
+from convcheck.judge.rules import Rules
 from convcheck.judge.screen import Screen
 from convcheck.tensors import Array, Tensors
 
-MakeEnvelope = Callable[[Tensors, bool], Envelope | str]
-"""From inputs, and whether to be thorough, to an envelope or the reason that there is none."""
+MakeEnvelope = Callable[[Tensors, bool, Sequence[str]], Envelope | str]
+"""The arguments of `EnvelopeMaker.make`, to an envelope or the reason that there is none."""
 
 _FIRST_SAMPLES = 8
 _MOST_IN_SEARCH_OF_POWER = 64
 
 
-class Gauge:
-    def __init__(self, make_envelope: MakeEnvelope | None, tolerance: Tolerance | None = None) -> None:
-        self._make_envelope, self._tolerance = make_envelope, tolerance
-        self._screens: dict[str, Screen] = {}
-        self._measured = 0
-        self.power = Power()
-        self.fallbacks: dict[str, str] = {}
-        """Why an output was judged without an envelope."""
-        self.overflows: tuple[str, ...] = ()
+@dataclass
+class Readings:
+    """What a gauge has learnt from the samples so far."""
 
-    @property
-    def is_given(self) -> bool:
-        """Whether the user's tolerance has replaced the envelope."""
-        return self._tolerance is not None
+    measured: int = 0
+    screens: dict[str, Screen] = field(default_factory=dict)
+    power: Power = field(default_factory=Power)
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    """Why an output was judged without an envelope."""
+    overflows: tuple[str, ...] = ()
+    resolutions: dict[str, float] = field(default_factory=dict)
+    """For each output, the error that a typical element is allowed, as a share of its size."""
+    all_given: bool = False
+    """Whether the user's tolerances have replaced the envelope for every output."""
+
+
+class Gauge:
+    def __init__(self, make_envelope: MakeEnvelope, rules: Rules, precision: Precision = "fp32") -> None:
+        self._make_envelope = make_envelope
+        self.rules, self.precision = rules, precision
+        self.readings = Readings()
 
     def estimate(self, case: Case) -> Allowances | None:
         """Cheap allowances that err on the narrow side, or None if this sample should have its own."""
-        if self.is_given or (self, False) in case.allowances or self._measured < _FIRST_SAMPLES:
+        readings = self.readings
+        if readings.all_given or (self.precision, False) in case.allowances or readings.measured < _FIRST_SAMPLES:
             return None
-        if self._measured < _MOST_IN_SEARCH_OF_POWER and self.power.could_gain(case):
+        if readings.measured < _MOST_IN_SEARCH_OF_POWER and readings.power.could_gain(case):
             return None
-        if any(name not in self._screens for name in case.reference):
+        given = self._given(case)
+        if any(name not in readings.screens and name not in given for name in case.reference):
             return None
-        return {name: self._screens[name].estimate(reference) for name, reference in case.reference.items()}
+        return {name: given.get(name) or readings.screens[name].estimate(y) for name, y in case.reference.items()}
 
     def measure(self, case: Case, thorough: bool = False) -> Allowances:
-        if (self, thorough) not in case.allowances:
-            allowances = case.allowances[self, thorough] = self._allowances(case, thorough)
+        if (self.precision, thorough) not in case.allowances:
+            allowances = case.allowances[self.precision, thorough] = self._allowances(case, thorough)
             if not thorough:
-                self._measured += 1
-                self.power.take(case, allowances)
-                for name, allowance in allowances.items():
-                    if not self.is_given:
-                        self._screens.setdefault(name, Screen()).learn(case.reference[name], allowance)
-        return case.allowances[self, thorough]
+                self._learn(case, allowances)
+        return case.allowances[self.precision, thorough]
+
+    def resized_by_a_tie(self, case: Case, outputs: Tensors) -> set[str]:
+        """The outputs that have another shape than the reference, if a noisy run gave the same rows as they have."""
+        resized = [n for n, y in case.reference.items() if n in outputs and outputs[n].shape != y.shape]
+        if not resized or self._given(case).keys() & resized:
+            return set()
+        envelope = self._make_envelope(case.sample.inputs, True, self.rules.any_order)
+        for run in () if isinstance(envelope, str) else envelope.resized:
+            if all(outputs[name].shape == run[name].shape for name in resized):
+                wanted = {name: run[name].astype(outputs[name].dtype) for name in resized}
+                got = in_order_of(wanted, outputs, [name for name in self.rules.any_order if name in resized])
+                if all(by_scale(y, self.precision).worst(got[name], y) <= LIMIT for name, y in wanted.items()):
+                    return set(resized)
+        return set()
+
+    def _given(self, case: Case) -> Allowances:
+        tolerances = {name: self.rules.tolerance_for(name) for name in case.reference}
+        return {name: by_tolerance(case.reference[name], t) for name, t in tolerances.items() if t is not None}
+
+    def _learn(self, case: Case, allowances: Allowances) -> None:
+        readings = self.readings
+        readings.measured += 1
+        readings.power.take(case, allowances)
+        for name, allowance in allowances.items():
+            if allowance.rule != "tolerance":
+                readings.screens.setdefault(name, Screen()).learn(case.reference[name], allowance)
+            if allowance.rule in ("envelope", "scale-relative") and (size := finite_size(case.reference[name])).any():
+                share = float(np.median(LIMIT * allowance.unit[size > 0] / size[size > 0]))
+                readings.resolutions[name] = max(share, readings.resolutions.get(name, 0.0))
 
     def _allowances(self, case: Case, thorough: bool) -> Allowances:
-        if self._tolerance is not None:
-            return {name: by_tolerance(reference, self._tolerance) for name, reference in case.reference.items()}
-        assert self._make_envelope is not None
-        envelope = self._make_envelope(case.sample.inputs, thorough)
+        given = self._given(case)
+        rest = {name: reference for name, reference in case.reference.items() if name not in given}
+        self.readings.all_given = not rest
+        if not rest:
+            return given
+        envelope = self._make_envelope(case.sample.inputs, thorough, self.rules.any_order)
         if isinstance(envelope, str):
-            return {name: self._fall_back(name, array, envelope) for name, array in case.reference.items()}
-        self.overflows = self.overflows or envelope.overflows
-        trusted = {name: _trusted(name, case, envelope) for name in case.reference}
-        if not thorough and None in trusted.values() and not self.fallbacks:
+            return given | {name: self._fall_back(name, array, envelope) for name, array in rest.items()}
+        self.readings.overflows = self.readings.overflows or envelope.overflows
+        trusted = {name: self._trusted(name, case, envelope) for name in rest}
+        if not thorough and None in trusted.values() and not self.readings.fallbacks:
             return self.measure(case, thorough=True)
         why = "the graph in float64 does not agree with the reference"
-        return {name: trusted[name] or self._fall_back(name, array, why) for name, array in case.reference.items()}
+        return given | {name: trusted[name] or self._fall_back(name, array, why) for name, array in rest.items()}
 
     def _fall_back(self, name: str, reference: Array, why: str) -> Allowance:
-        allowance = by_scale(reference)
+        allowance = by_scale(reference, self.precision)
         if allowance.rule != "exact":
-            self.fallbacks.setdefault(name, why)
+            self.readings.fallbacks.setdefault(name, why)
         return allowance
 
+    def _trusted(self, name: str, case: Case, envelope: Envelope) -> Allowance | None:
+        """The envelope's allowance, if a second evaluator confirms its float64 result.
 
-def _trusted(name: str, case: Case, envelope: Envelope) -> Allowance | None:
-    """The envelope's allowance, if a second evaluator confirms its float64 result.
-
-    The `graph` check's outputs serve as well as the reference: where they agree with float64 and the reference
-    does not, the translation is wrong, and a looser rule would only hide that.
-    """
-    reference = case.reference[name]
-    allowance = by_envelope(name, reference, envelope)
-    if allowance is None:
+        The `graph` check's outputs serve as well as the reference: where they agree with float64 and the reference
+        does not, the translation is wrong, and a looser rule would only hide that.
+        """
+        reference = case.reference[name]
+        allowance = by_envelope(name, reference, envelope, self.precision)
+        if allowance is None:
+            return None
+        for other in (reference, (case.witness or {}).get(name)):
+            if other is not None and other.shape == reference.shape:
+                z = allowance.score(other, envelope.centre[name])
+                # What overflows or is undefined in the model's own types must match exactly, under any rule.
+                if (z[np.isfinite(other.astype(np.float64))] <= LIMIT).all():
+                    return allowance
         return None
-    for other in (reference, (case.witness or {}).get(name)):
-        if other is not None and other.shape == reference.shape:
-            z = allowance.score(other, envelope.centre[name])
-            # What overflows or is undefined in the model's own types must match exactly, under any rule.
-            if (z[np.isfinite(other.astype(np.float64))] <= LIMIT).all():
-                return allowance
-    return None

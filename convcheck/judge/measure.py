@@ -1,12 +1,13 @@
 """Measurements of how one output differs from the reference. They know no verdict, and take constant memory."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from convcheck.judge.allowance import distance
-from convcheck.tensors import Array
+from convcheck.tensors import Array, is_float
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Differences:
     reference_norm: float = 0.0
     misplaced: int = 0
     """Elements where one has a NaN or an infinity that the other has not."""
+    beyond_any_rtol: bool = False
+    """Whether it differs where the reference is 0, or is an integer."""
+    exact: int = 0
+    decades: Counter[int] = field(default_factory=Counter)
+    """How many errors lie from each power of ten up to the next."""
 
     @classmethod
     def of(cls, got: Array, reference: Array) -> "Differences":
@@ -33,6 +39,7 @@ class Differences:
             error, a, b = error[finite], a[finite], b[finite]
         with np.errstate(over="ignore"):
             relative = np.divide(error, np.abs(b), out=np.zeros_like(error), where=b != 0)
+            powers = np.floor(np.log10(np.minimum(error[error > 0], 1e308))).astype(np.int16)
             return cls(
                 count=error.size,
                 max_abs=math.inf if misplaced else float(error.max(initial=0.0)),
@@ -42,6 +49,11 @@ class Differences:
                 got_norm=_norm(a),
                 reference_norm=_norm(b),
                 misplaced=misplaced,
+                beyond_any_rtol=bool(error[(b == 0) | (not is_float(reference.dtype))].any()),
+                exact=error.size - len(powers),
+                decades=Counter(
+                    dict(zip(*(found.tolist() for found in np.unique(powers, return_counts=True)), strict=True))
+                ),
             )
 
     def __add__(self, other: "Differences") -> "Differences":
@@ -54,6 +66,9 @@ class Differences:
             got_norm=math.hypot(self.got_norm, other.got_norm),
             reference_norm=math.hypot(self.reference_norm, other.reference_norm),
             misplaced=self.misplaced + other.misplaced,
+            beyond_any_rtol=self.beyond_any_rtol or other.beyond_any_rtol,
+            exact=self.exact + other.exact,
+            decades=self.decades + other.decades,
         )
 
     @property
@@ -63,6 +78,18 @@ class Differences:
     @property
     def rms(self) -> float | None:
         return self.error_norm / math.sqrt(self.count) if self.count else None
+
+    @property
+    def snr_db(self) -> float | None:
+        if not self.reference_norm:
+            return None
+        return 20 * (math.log10(self.reference_norm) - math.log10(self.error_norm)) if self.error_norm else math.inf
+
+    @property
+    def histogram(self) -> dict[str, int]:
+        """Counts of absolute errors, each under the least of its decade."""
+        counts = {"0": self.exact, **{f"1e{power}": self.decades[power] for power in sorted(self.decades)}}
+        return {bound: count for bound, count in {**counts, "not finite": self.misplaced}.items() if count}
 
     @property
     def cosine(self) -> float | None:

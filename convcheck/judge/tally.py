@@ -8,7 +8,9 @@ import numpy as np
 from convcheck.judge.allowance import LIMIT, Allowance
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.gauge import Gauge
+from convcheck.judge.matching import in_order_of
 from convcheck.judge.measure import Differences
+from convcheck.judge.task import Accuracy
 from convcheck.results import Element
 from convcheck.tensors import Array, Tensors, show_shape
 
@@ -27,6 +29,8 @@ class OutputTally:
     rules: set[str] = field(default_factory=set)
     worst: Element | None = None
     failed_samples: int = 0
+    ties: int = 0
+    resized_samples: int = 0
     misfit: str = ""
     """How it was missing, or had another shape or type."""
 
@@ -35,6 +39,8 @@ class OutputTally:
         self.rules.add(allowance.rule)
         if not z.size:
             return
+        if allowance.rule == "exact":
+            self.ties += int(np.count_nonzero((z == 0) & (got != reference)))
         index = np.unravel_index(z.argmax(), z.shape)
         self.failed_samples += bool(z[index] > LIMIT)
         if z[index] > self.z:
@@ -46,6 +52,7 @@ class Tally:
     def __init__(self, gauge: Gauge) -> None:
         self.gauge = gauge
         self.samples = 0
+        self.accuracy = Accuracy(gauge.rules.task)
         self.outputs: dict[str, OutputTally] = {}
         self.follows_graph = True
         """Whether, wherever it failed, it would have passed against the outputs of the `graph` check."""
@@ -57,6 +64,8 @@ class Tally:
 
     def take(self, case: Case, outputs: Tensors) -> None:
         self.samples += 1
+        outputs = in_order_of(case.reference, outputs, self.gauge.rules.any_order)
+        self.accuracy.take(case.sample, case.reference, outputs)
         comparable = self._measure(case, outputs)
         estimate = self.gauge.estimate(case) if comparable else None
         if estimate is None:
@@ -82,13 +91,16 @@ class Tally:
     def _measure(self, case: Case, outputs: Tensors) -> Tensors:
         """Gives the outputs whose values can be judged."""
         comparable = {}
+        excused = set() if any(o.misfit for o in self.outputs.values()) else self.gauge.resized_by_a_tie(case, outputs)
         for name, reference in case.reference.items():
             tally = self.outputs.setdefault(name, OutputTally(reference.shape, reference.dtype.name))
             got = outputs.get(name)
             if got is not None and got.shape == reference.shape:
                 differences = Differences.of(got, reference)
                 tally.differences = differences + (tally.differences or Differences())
-            if misfit := _misfit(got, reference):
+            if name in excused and outputs[name].dtype == reference.dtype:
+                tally.resized_samples += 1
+            elif misfit := _misfit(got, reference):
                 tally.misfit = tally.misfit or misfit
                 tally.failed_samples += 1
                 tally.z = math.inf

@@ -1,60 +1,111 @@
 """From what was tallied to a check's status and its words."""
 
 import dataclasses
+import math
+from dataclasses import dataclass
 
 from convcheck.errors import CheckStopped, Status, counted, listing
+from convcheck.graph.narrowing import LOW_PRECISIONS
 from convcheck.judge.allowance import LIMIT
-from convcheck.judge.measure import Differences
 from convcheck.judge.tally import OutputTally, Tally
 from convcheck.results import GRAPH_CHECK, Check, Output
 
 _FAULTS_NAMED = 3
 
 
-def conclude(blank: Check, tally: Tally, stopped: CheckStopped | None, proves_nothing: str | None) -> Check:
+@dataclass(frozen=True)
+class Circumstances:
+    """What bears on a check's status, apart from its outputs."""
+
+    stopped: CheckStopped | None = None
+    fault: str | None = None
+    """Why it fails whatever its outputs are."""
+    proves_nothing: str | None = None
+    unsteady: tuple[str, ...] = ()
+    """The outputs in which the reference differs from itself."""
+
+
+def conclude(blank: Check, tally: Tally, known: Circumstances) -> Check:
     """A mismatch that was seen outweighs a later crash, and only a check that ran to its end can pass."""
-    gauge, notes = tally.gauge, list(blank.notes)
-    weakness = gauge.power.weakness() if tally.samples else None
+    readings, stopped = tally.gauge.readings, known.stopped
+    failed = [name for name in tally.failed if name not in known.unsteady or tally.outputs[name].misfit]
+    weakness = readings.power.weakness() if tally.samples else "no sample ran"
+    doubt = _unsteadiness(known.unsteady) or known.proves_nothing or (None if readings.all_given else weakness)
+    faults = [*_range_faults(tally, known.fault), *_output_faults(tally, failed), *tally.accuracy.faults()]
+    notes = [*(_causes(blank.name, tally, stopped) if failed else []), *blank.notes, *_remarks(tally)]
     status: Status
-    if tally.failed:
-        faults = [f"'{name}' {_fault(tally.outputs[name], tally.samples)}" for name in tally.failed]
-        more = f" (and {counted(len(faults) - _FAULTS_NAMED, 'more output')})" if faults[_FAULTS_NAMED:] else ""
-        status, message = "fail", f"output {'; '.join(faults[:_FAULTS_NAMED])}{more}"
-        notes[:0] = _causes(blank.name, tally, stopped)
+    if faults:
+        status, message = "fail", "; ".join(faults)
     elif stopped is not None:
         status, message = stopped.status, str(stopped)
         notes += [f"it had matched on {counted(tally.samples, 'sample')} before that"] * bool(tally.samples)
-    elif proves_nothing or not tally.samples or (weakness and not gauge.is_given):
-        status, message = "inconclusive", proves_nothing or weakness or "no sample ran"
+    elif doubt or not tally.samples:
+        status, message = "inconclusive", doubt or "no sample ran"
     else:
         status, message = "pass", f"matches the reference on {counted(tally.samples, 'sample')}"
         notes += [f"under the given tolerance, {weakness}"] * bool(weakness)
-    for why in dict.fromkeys(gauge.fallbacks.values() if tally.samples else ()):
-        names = listing(f"'{name}'" for name, reason in gauge.fallbacks.items() if reason == why)
-        notes.append(f"no envelope for {names}, so the scale-relative default applies: {why}")
-    # Outputs that matched so far have not passed unless their check could have.
-    rest = "pass" if status == "fail" and tally.failed and stopped is None and not weakness else status
-    rest = "inconclusive" if rest == "fail" else rest
-    outputs = tuple(_output(name, tally, rest, blank.simulated) for name in tally.outputs)
+    # An output that matched has passed only if its check could have, and fails with a fault of the whole check.
+    rest: Status = status if status != "fail" or not failed else "inconclusive" if stopped or doubt else "pass"
     return dataclasses.replace(
         blank,
         status=status,
         message=f"simulated: {message}" if blank.simulated else message,
         samples=tally.samples,
-        outputs=outputs,
+        outputs=tuple(_output(n, tally, "fail" if n in failed else rest, blank.simulated) for n in tally.outputs),
+        metrics=tally.accuracy.metrics,
+        changed=tuple(tally.accuracy.changes),
         notes=tuple(notes),
     )
 
 
+def _unsteadiness(outputs: tuple[str, ...]) -> str | None:
+    if not outputs:
+        return None
+    return (
+        f"the reference differs between two runs on one sample, in {listing(map(repr, outputs))}, so nothing can "
+        "match it. Remove the randomness or state from the model, or make its noise an input"
+    )
+
+
+def _range_faults(tally: Tally, constants: str | None) -> list[str]:
+    """A precision that was asked for must hold the model, even if this backend happens to compute wider."""
+    gauge = tally.gauge
+    if constants or not tally.samples or gauge.precision not in LOW_PRECISIONS or not gauge.readings.overflows:
+        return [constants] if constants else []
+    return [f"overflow in {gauge.precision}: {listing(gauge.readings.overflows, _FAULTS_NAMED)}, beyond its range"]
+
+
+def _output_faults(tally: Tally, failed: list[str]) -> list[str]:
+    faults = [f"output '{name}' {_fault(tally.outputs[name], tally.samples)}" for name in failed[:_FAULTS_NAMED]]
+    return faults + [f"and {counted(len(failed) - len(faults), 'more output')}"] * (len(failed) > len(faults))
+
+
 def _causes(name: str, tally: Tally, stopped: CheckStopped | None) -> list[str]:
-    causes = []
+    causes, overflows = [], tally.gauge.readings.overflows
     if tally.follows_graph and name != GRAPH_CHECK:
         causes.append("it agrees with the graph, so it only inherits a wrong translation")
-    if tally.gauge.overflows:
-        causes.append(f"overflow is a likely cause: {listing(tally.gauge.overflows, 3)}, beyond the range of its type")
+    if overflows and tally.gauge.precision not in LOW_PRECISIONS:
+        causes.append(f"overflow is a likely cause: {listing(overflows, 3)}, beyond the range of its type")
     if stopped is not None:
         causes.append(f"after {counted(tally.samples, 'sample')}, it stopped ({stopped.status}): {stopped}")
     return causes
+
+
+def _remarks(tally: Tally) -> list[str]:
+    if not tally.samples:
+        return []
+    readings, precision, remarks = tally.gauge.readings, tally.gauge.precision, []
+    for why in dict.fromkeys(readings.fallbacks.values()):
+        names = listing(f"'{name}'" for name, reason in readings.fallbacks.items() if reason == why)
+        remarks.append(f"no envelope for {names}, so the scale-relative default applies: {why}")
+    if precision in LOW_PRECISIONS and readings.resolutions:
+        share = 100 * max(readings.resolutions.values())
+        remarks.append(f"resolution in {precision}: a typical element could be {share:.3g}% off and still pass")
+    if tied := [f"{counted(o.ties, 'element')} of '{name}'" for name, o in tally.outputs.items() if o.ties]:
+        remarks.append(f"ties within the envelope were accepted: {listing(tied)}")
+    if resized := max((output.resized_samples for output in tally.outputs.values()), default=0):
+        remarks.append(f"in {counted(resized, 'sample')}, a tie at a threshold changed the number of rows")
+    return remarks + [tally.accuracy.trouble] * bool(tally.accuracy.trouble)
 
 
 def _fault(output: OutputTally, samples: int) -> str:
@@ -66,35 +117,41 @@ def _fault(output: OutputTally, samples: int) -> str:
         return f"has NaN or infinity in other places than the reference, {where}"
     size = f"differs by up to {output.differences.max_abs:.3g} {where}"
     if output.rules == {"exact"}:
-        return f"{size}, and must match exactly"
-    return (
-        f"{size}, beyond the tolerance"
-        if "tolerance" in output.rules
-        else f"{size}: z = {output.z:.3g}, and {LIMIT:g} is the limit"
-    )
+        return f"{size}, where it must match exactly"
+    if "tolerance" in output.rules:
+        return f"{size}, beyond the tolerance"
+    return f"{size}: z = {output.z:.3g}, and {LIMIT:g} is the limit"
 
 
-def _output(name: str, tally: Tally, unless_failed: Status, simulated: bool) -> Output:
-    output = tally.outputs[name]
+def _output(name: str, tally: Tally, status: Status, simulated: bool) -> Output:
+    output, readings = tally.outputs[name], tally.gauge.readings
     message = _fault(output, tally.samples) if output.failed_samples else ""
-    if not message and unless_failed == "pass" and name not in tally.gauge.power.rejects_zeros:
+    if status == "pass" and name not in readings.power.rejects_zeros:
         message = "all zeros would have passed for this output"
-    differences = output.differences or Differences()
-    measured = output.differences is not None
-    return Output(
+    judged = Output(
         name,
-        "fail" if output.failed_samples else unless_failed,
+        status,
         message,
         simulated,
         output.shape,
         output.dtype,
-        max_abs=differences.max_abs if measured else None,
-        mean_abs=differences.mean_abs,
-        max_rel=differences.max_rel if measured else None,
-        rms=differences.rms,
-        cosine=differences.cosine,
         z=None if "tolerance" in output.rules or output.misfit else output.z,
-        rule="scale-relative" if "scale-relative" in output.rules else next(iter(output.rules), ""),
+        rule="scale-relative" if "scale-relative" in output.rules else min(output.rules, default=""),
+        resolution=readings.resolutions.get(name),
         failed_samples=output.failed_samples,
         worst=output.worst,
+    )
+    if (differences := output.differences) is None:
+        return judged
+    return dataclasses.replace(
+        judged,
+        max_abs=differences.max_abs,
+        mean_abs=differences.mean_abs,
+        max_rel=differences.max_rel,
+        rms=differences.rms,
+        cosine=differences.cosine,
+        snr_db=differences.snr_db,
+        histogram=differences.histogram,
+        min_atol=differences.max_abs,
+        min_rtol=math.inf if differences.beyond_any_rtol else differences.max_rel,
     )

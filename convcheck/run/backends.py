@@ -7,6 +7,7 @@ from typing import Any
 import pydantic
 
 from convcheck.errors import UsageError, listing, suggestion
+from convcheck.graph.narrowing import Precision
 from convcheck.plugins import Accelerator, Backend
 from convcheck.results import GRAPH_CHECK
 from convcheck.run import registry
@@ -15,6 +16,7 @@ from convcheck.run.offload import Offload
 from convcheck.run.spec import Option, Spec
 from convcheck.run.user_code import load_object, split_reference
 
+PRECISION = "precision"
 GRAPH_SPEC = Spec(GRAPH_CHECK, "", {})
 
 
@@ -25,12 +27,19 @@ def make_backend(spec: Spec) -> Backend:
     own = _options(kind)
     shared = _options(Offload) if issubclass(kind, Accelerator) else {}
     for key in spec.options:
-        if key not in own and key not in shared:
-            known = [*own, *shared]
-            remedy = f"Its options are: {listing(known, 20)}." if known else "It takes none."
+        if key not in (known := [*own, *shared, PRECISION]):
+            remedy = f"Its options are: {listing(known, 20)}."
             raise UsageError(f"backend '{spec.name}' has no option '{key}'.{suggestion(key, known)} {remedy}")
     engine = kind(**_checked(spec, own))
+    if precision_of(spec) != "fp32" and getattr(engine, "source_form", None):
+        raise UsageError(f"'{spec.text}' is not built from the graph, so precision cannot apply. Leave one option out.")
     return Offload(engine, spec.name, **_checked(spec, shared)) if isinstance(engine, Accelerator) else engine
+
+
+def precision_of(spec: Spec) -> Precision:
+    """The option that every backend has, because it is a pass over the graph."""
+    precision: Precision = _convert(spec, PRECISION, spec.options.get(PRECISION, "fp32"), Precision)
+    return precision
 
 
 def _find_class(name: str) -> Any:

@@ -8,8 +8,6 @@ from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Source
 from convcheck.tensors import Tensors, TensorSpec, named_leaves, to_array
 
-CALLABLE = "callable"
-
 _MOST_UNNAMED_INPUTS = 16
 
 
@@ -28,7 +26,7 @@ class CallableSource(Source):
                 inputs += [TensorSpec(f"{parameter.name}.{n}", optional=True) for n in range(_MOST_UNNAMED_INPUTS)]
             elif parameter.kind != parameter.VAR_KEYWORD:
                 inputs.append(TensorSpec(parameter.name, optional=parameter.default is not parameter.empty))
-        return Description(framework=CALLABLE, kind=CALLABLE, inputs=tuple(inputs))
+        return Description("callable", "callable", tuple(inputs), positional=True)
 
     def run(self, inputs: Tensors) -> Tensors:
         copies = {name: array.copy() for name, array in inputs.items()}

@@ -8,8 +8,10 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from convcheck.errors import CheckStopped, Failed
+from convcheck.graph.narrowing import HALVES, Precision
 from convcheck.plugins import Backend
 from convcheck.results import Check
+from convcheck.run.backends import precision_of
 from convcheck.run.building import Builder, Facts, Order, Survey
 from convcheck.run.crew import Crew
 from convcheck.run.offload import Offload
@@ -18,10 +20,32 @@ from convcheck.run.sources import Model, OpenSource
 from convcheck.run.spec import Spec
 from convcheck.run.stopwatch import Stopwatch
 from convcheck.run.translations import Translations
-from convcheck.tensors import Tensors, specs_of
+from convcheck.tensors import Tensors, is_float, specs_of
 
 _TIMINGS_KEPT = 1000
 _SHAPES_LISTED = 100
+
+
+@dataclasses.dataclass
+class History:
+    """What a contender has told of itself so far."""
+
+    facts: Facts = dataclasses.field(default_factory=Facts)
+    stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
+    timings: list[float] = dataclasses.field(default_factory=list)
+    shapes: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def time(self, seconds: float) -> None:
+        self.stopwatch.add("run", seconds)
+        if len(self.timings) < _TIMINGS_KEPT:
+            self.timings.append(seconds)
+
+    def learn(self, new: Facts) -> None:
+        old = self.facts
+        notes = tuple(dict.fromkeys([*old.notes, *new.notes]))
+        self.facts = Facts(
+            notes, old.regions or new.regions, old.proves_nothing or new.proves_nothing, old.fault or new.fault
+        )
 
 
 class Contender(ABC):
@@ -31,14 +55,17 @@ class Contender(ABC):
     runs_here = False
     """Whether it must run on the caller's own thread."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, precision: Precision) -> None:
         self.name = name
+        # The reference is no more exact than the model's own types, so float64 is judged by those.
+        self.precision: Precision = "fp32" if precision == "fp64" else precision
         self.stopped: CheckStopped | None = None
-        self.facts = Facts()
+        self.history = History()
         self.libraries: tuple[str, ...] = ()
-        self._stopwatch = Stopwatch()
-        self._seconds: list[float] = []
-        self._shapes: dict[str, None] = {}
+
+    def identity(self) -> str:
+        """What must be the same for a run to be resumed."""
+        return f"{self.name} in {self.precision}"
 
     @abstractmethod
     def start(self, crew: Crew) -> None:
@@ -57,39 +84,29 @@ class Contender(ABC):
 
     def stop(self, error: CheckStopped) -> None:
         self.stopped = error
-        if isinstance(error, Failed) and error.regions:
-            self.facts = dataclasses.replace(self.facts, regions=error.regions)
+        if isinstance(error, Failed):
+            self.history.learn(Facts(regions=error.regions))
         self.close()
 
     def blank_check(self) -> Check:
         """All that the report says of it apart from the judgement."""
-        timings = sorted(self._seconds[1:] or self._seconds)  # The first run warms up.
+        history = self.history
+        timings = sorted(history.timings[1:] or history.timings)  # The first run warms up.
         return Check(
             self.name,
             "inconclusive",
             simulated=self.simulated,
-            regions=self.facts.regions,
+            regions=history.facts.regions,
             latency_ms={"median": 1000 * timings[len(timings) // 2]} if timings else {},
-            notes=self.facts.notes,
-            shapes=tuple(self._shapes),
-            durations_s=self._stopwatch.seconds,
-        )
-
-    def _record(self, seconds: float) -> None:
-        self._stopwatch.add("run", seconds)
-        if len(self._seconds) < _TIMINGS_KEPT:
-            self._seconds.append(seconds)
-
-    def _learn(self, facts: Facts) -> None:
-        notes = tuple(dict.fromkeys([*self.facts.notes, *facts.notes]))
-        self.facts = Facts(
-            notes, self.facts.regions or facts.regions, self.facts.proves_nothing or facts.proves_nothing
+            notes=history.facts.notes,
+            shapes=tuple(history.shapes),
+            durations_s=history.stopwatch.seconds,
         )
 
 
 class BackendContender(Contender):
     def __init__(self, spec: Spec, backend: Backend) -> None:
-        super().__init__(spec.text)
+        super().__init__(spec.text, precision_of(spec))
         self.spec, self.backend = spec, backend
         self.simulated = isinstance(backend, Offload) and backend.simulate
         self.libraries = backend.library_names()
@@ -112,13 +129,13 @@ class BackendContender(Contender):
         def run() -> Tensors:
             self.wait_for_start()
             if order != self._order:
-                with self._stopwatch.timing("build"):
-                    self._learn(self._worker.call("build", order, doing="building", limit=self._timeout))
+                with self.history.stopwatch.timing("build"):
+                    self.history.learn(self._worker.call("build", order, doing="building", limit=self._timeout))
                 self._order = order
-                if order.inputs and len(self._shapes) < _SHAPES_LISTED:
-                    self._shapes[" ".join(map(str, order.inputs))] = None
+                if order.inputs and len(self.history.shapes) < _SHAPES_LISTED:
+                    self.history.shapes[" ".join(map(str, order.inputs))] = None
             outputs, seconds = self._worker.call("run", order, inputs, doing="running", limit=self._timeout)
-            self._record(seconds)
+            self.history.time(seconds)
             return dict(outputs)
 
         return run
@@ -144,12 +161,17 @@ class BackendContender(Contender):
 
 
 class PortContender(Contender):
-    def __init__(self, name: str, model: Model, renamed: dict[str, str]) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, model: Model, precision: Precision, renamed: dict[str, str]) -> None:
+        super().__init__(name, precision)
         self.runs_here = model.is_live
         self._model, self._renamed = model, renamed
         self._source: OpenSource | None = None
         self._pairing: Pairing | None = None
+
+    def identity(self) -> str:
+        file = self._model.given
+        stamp = (file.stat().st_size, file.stat().st_mtime_ns) if isinstance(file, Path) else ""
+        return f"{super().identity()} {stamp}"
 
     def start(self, crew: Crew) -> None:
         if self._source is None:
@@ -167,12 +189,17 @@ class PortContender(Contender):
             if self._pairing is None:
                 self._pairing = Pairing(self.name, self._source.description, self._renamed)
                 self.libraries = self._source.description.libraries
-                self._learn(Facts(self._source.description.notes))
+                self.history.learn(Facts(self._source.description.notes))
             start = time.perf_counter()
             outputs = self._pairing.run(self._source.run, inputs, reference)
-            self._record(time.perf_counter() - start)
-            self._learn(Facts(self._pairing.notes))
-            return outputs
+            self.history.time(time.perf_counter() - start)
+            self.history.learn(Facts(self._pairing.notes))
+            # A port that is said to compute in half precision may return its own type.
+            half = HALVES[self.precision].numpy() if self.precision in HALVES else None
+            own = [name for name, y in outputs.items() if half is not None and y.dtype == half]
+            return outputs | {
+                name: outputs[name].astype(reference[name].dtype) for name in own if is_float(reference[name].dtype)
+            }
 
         return run
 

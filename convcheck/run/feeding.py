@@ -10,7 +10,7 @@ from convcheck.data.batching import Batching
 from convcheck.data.domains import Domain, input_domains
 from convcheck.data.fitting import Fitter
 from convcheck.data.generator import generate
-from convcheck.data.reading import read_data
+from convcheck.data.reading import Reader, Target
 from convcheck.data.sample import Dataset, Sample
 from convcheck.data.shapes import Specs, apply_inputs, candidates
 from convcheck.data.streams import limited, peek
@@ -25,7 +25,7 @@ _SEARCH_SECONDS = 45
 
 @dataclass(frozen=True)
 class Feeding:
-    data: object = None
+    reader: Reader | None = None
     inputs: Sequence[TensorSpec] = ()
     samples: int | None = None
     batch_size: int | None = None
@@ -35,21 +35,24 @@ class Feeding:
 def choose_samples(feeding: Feeding, source: OpenSource, translations: Translations) -> tuple[Sample, Dataset]:
     """The dataset, and its first sample."""
     inputs = apply_inputs(source.description.inputs, feeding.inputs)
-    if feeding.data is None:
+    if (reader := feeding.reader) is None:
         return peek(_generated(feeding, inputs, source, translations))
     model = source.description
     example = specs_of(model.example) if model.example else model.declared or ()
     # A module's example or trace gives its own batch size. An exported program's free one stays free.
     own = next((s.shape[0] for s in example[:1] if s.shape and inputs[0].shape is None), 1)
 
+    def likely_input() -> TensorSpec:
+        return inputs[0] if inputs[0].shape is not None else _confirm(feeding, inputs, source)[0][0]
+
     def read(default: int | None) -> tuple[Sample, Dataset]:
-        fitter = Fitter(inputs, model.float_dtype, {})
-        return peek(limited(read_data(feeding.data, fitter, Batching(feeding.batch_size, default)), feeding.samples))
+        target = Target(Fitter(inputs, model.float_dtype, {}), Batching(feeding.batch_size, default), likely_input)
+        return peek(limited(reader(target), feeding.samples))
 
     first, dataset = read(own if isinstance(own, int) else 1)
-    if dataset.repeatable and dataset.size != 1 and not feeding.batch_size and _fault(source, first.inputs):
+    if first.name.endswith("]") and dataset.repeatable and not feeding.batch_size and _fault(source, first.inputs):
         whole, unbatched = read(None)
-        if not _fault(source, whole.inputs):
+        if specs_of(whole.inputs) != specs_of(first.inputs) and not _fault(source, whole.inputs):
             unbatched.notes["the model does not take the data row by row, so it was fed as one sample"] = None
             return whole, unbatched
     return first, dataset

@@ -22,6 +22,11 @@ def available_bytes() -> int:
     return min(psutil.virtual_memory().available, total_bytes())
 
 
+def is_over_its_share() -> bool:
+    """Whether this worker should let go of what it keeps only to save time."""
+    return bool(psutil.Process().memory_info().rss > total_bytes() // 6)
+
+
 def checks_at_once(weight_bytes: int) -> int:
     """Within half of the memory: the source and the envelope, whose weights are float64, need the rest."""
     return max(1, total_bytes() // 2 // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from convcheck.errors import Failed, counted
 from convcheck.graph.model import Graph, name_of
@@ -31,6 +31,10 @@ class Offload(Backend):
     def library_names(self) -> tuple[str, ...]:
         engine = evaluators.first() if self.simulate else self.accelerator
         return (*engine.library_names(), *self._host.library_names())
+
+    def with_tf32(self) -> Self | None:
+        accelerator = None if self.simulate else self.accelerator.with_tf32()
+        return None if accelerator is None else replace(self, accelerator=accelerator)
 
     def require(self) -> None:
         if not self.simulate:

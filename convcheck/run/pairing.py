@@ -7,7 +7,6 @@ import numpy as np
 
 from convcheck.errors import Crashed, Failed, UsageError, listing
 from convcheck.plugins import Description, Runner
-from convcheck.run.callables import CALLABLE
 from convcheck.tensors import Array, Tensors, TensorSpec, show_shape
 
 _LAYOUTS: dict[str, tuple[int, int]] = {"channels-last": (1, -1), "channels-first": (-1, 1)}
@@ -29,7 +28,7 @@ class Pairing:
         """The port's outputs, under the names and in the layout of the reference."""
         results = self._first_run(runner, inputs) if self._inputs is None else runner(self._feed(inputs))
         if self._outputs is None:
-            self._outputs = self._pair_outputs(results, reference)
+            self._outputs = self.pair_outputs(results, reference)
         paired = {ours: theirs for ours, theirs in self._outputs.items() if theirs in results and ours in reference}
         return {ours: self._restored(results[theirs], reference[ours]) for ours, theirs in paired.items()}
 
@@ -90,7 +89,7 @@ class Pairing:
 
     def _pair_inputs(self, inputs: Tensors) -> dict[str, TensorSpec]:
         specs = {spec.name: spec for spec in self._port.inputs}
-        if not specs and self._port.kind == CALLABLE:  # It takes **kwargs.
+        if not specs and self._port.positional:  # It takes **kwargs.
             return {name: TensorSpec(self._renamed.get(name, name)) for name in inputs}
 
         def fits(ours: str, theirs: str) -> bool:
@@ -111,7 +110,7 @@ class Pairing:
             self.notes += (f"it has no input for {listing(unread)}",)
         return {name: specs[pairs[name]] for name in inputs if name in pairs}
 
-    def _pair_outputs(self, results: Tensors, reference: Tensors) -> dict[str, str]:
+    def pair_outputs(self, results: Tensors, reference: Tensors) -> dict[str, str]:
         def fits(ours: str, theirs: str) -> bool:
             restored = self._restored(results[theirs], reference[ours])
             return (restored.shape, restored.dtype) == (reference[ours].shape, reference[ours].dtype)
@@ -133,8 +132,7 @@ class Pairing:
         pairs |= {name: name for name in ours if name in theirs and name not in pairs and name not in pairs.values()}
         left = [name for name in ours if name not in pairs]
         free = [name for name in theirs if name not in pairs.values()]
-        # A function's arguments and the items of its tuple have no meaning but their order.
-        in_order = self._port.kind == CALLABLE and (what == "input" or all(n.startswith("output") for n in free))
+        in_order = self._port.positional and (what == "input" or all(n.startswith("output") for n in free))
         if in_order and len(left) == len(free):
             return pairs | dict(zip(left, free, strict=True))
         options = {name: [other for other in free if fits(name, other)] for name in left}

@@ -1,5 +1,6 @@
 """Finding plug-ins. Ours are found through entry points, exactly as a third party's are."""
 
+import platform
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,9 @@ from convcheck.errors import ConvcheckError
 if TYPE_CHECKING:
     from convcheck.plugins import Frontend
     from convcheck.results import Report
+
+
+_CORE_LIBRARIES = ("convcheck", "numpy", "onnx", "onnx-ir", "onnxruntime", "torch")
 
 
 def backend_names() -> list[str]:
@@ -46,6 +50,11 @@ def versions(distributions: Iterable[str]) -> dict[str, str]:
         for distribution in metadata.distributions(name=name):
             found.setdefault(name, distribution.version)
     return found
+
+
+def run_versions(distributions: Iterable[str]) -> dict[str, str]:
+    """Those that every run depends on, and these."""
+    return {"python": platform.python_version(), **versions([*_CORE_LIBRARIES, *distributions])}
 
 
 def _load(group: str, name: str) -> Any:

@@ -90,6 +90,7 @@ class LoadedSource:
         frontend = _frontend(given)
         self._source: Source = frontend.load(given, model.options, example) if frontend else CallableSource(given)
         self.describe, self.run = self._source.describe, self._source.run
+        self.fingerprint = self._source.fingerprint
         self.guess_inputs, self.export = self._source.guess_inputs, self._source.export
 
     def translate(self, inputs: Tensors, path: Path) -> None:
@@ -135,6 +136,10 @@ class OpenSource:
     def close(self) -> None:
         if self._worker is not None:
             self._worker.kill()
+
+    def fingerprint(self) -> str | None:
+        digest: str | None = self._call("fingerprint", doing="reading its weights")
+        return digest
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
         guesses: Sequence[tuple[TensorSpec, ...]] = self._call("guess_inputs", doing="reading its layers")

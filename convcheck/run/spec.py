@@ -15,6 +15,9 @@ class Spec:
     """A plug-in's name, or `file.py:Class`."""
     options: dict[str, Option]
 
+    def without(self, key: str) -> "Spec":
+        return parse_spec(":".join(item for item in _split(self.text, ":") if item.partition("=")[0] != key))
+
 
 def parse_specs(text: str) -> list[Spec]:
     return [parse_spec(part.strip()) for part in _split(text, ",") if part.strip()]

@@ -8,6 +8,11 @@ from collections.abc import Iterator
 class Stopwatch:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
+        self._start = time.perf_counter()
+
+    @property
+    def elapsed(self) -> float:
+        return round(time.perf_counter() - self._start, 4)
 
     @property
     def seconds(self) -> dict[str, float]:

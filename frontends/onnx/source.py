@@ -1,10 +1,13 @@
 """An ONNX model as a source."""
 
+import hashlib
 from pathlib import Path
+
+import onnx_ir as ir
 
 from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, Node, input_specs
+from convcheck.graph.model import Graph, Node, all_nodes, input_specs, spec_of
 from convcheck.graph.origin import Origin
 from convcheck.plugins import Description, Source
 from convcheck.run import evaluators
@@ -48,6 +51,18 @@ class OnnxSource(Source):
             notes=self._notes,
             libraries=("onnxruntime",),
         )
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for node in all_nodes(self._graph):
+            digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
+        for scope in self._graph.graphs():
+            for value in scope.initializers.values():
+                digest.update(
+                    f"{spec_of(value)}".encode()
+                    + (value.const_value.tobytes() if value.const_value is not None else b"")
+                )
+        return digest.hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
         return self._build.run(inputs)

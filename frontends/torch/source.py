@@ -15,6 +15,7 @@ from convcheck.tensors import Tensors, named_leaves, to_array
 
 from . import exporting
 from .calling import Calling, dtype_name, to_tensor
+from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
 from .modes import evaluating
 
@@ -39,6 +40,9 @@ class TorchSource(Source):
             notes=self.notes,
             libraries=("torch", "torchvision", "onnxscript"),
         )
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.module)
 
     def guess_inputs(self) -> Sequence[Guess]:
         return guess_inputs(self.module, self.calling.inputs, dtype_name(self._first_weight.dtype))

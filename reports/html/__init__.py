@@ -10,7 +10,7 @@ from convcheck.judge.allowance import LIMIT
 from convcheck.results import Report
 from convcheck.tensors import show_shape
 
-from ..figures import COLUMNS, figure, figures_of, status_of
+from ..figures import ACCURACY_COLUMNS, COLUMNS, accuracy_rows, figure, figures_of, status_of
 
 _DECADES = 3
 
@@ -23,9 +23,13 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    words = (counted, figure, figures_of, show_shape, status_of, gauge_percent)
+    words = (accuracy_rows, counted, figure, figures_of, show_shape, status_of, gauge_percent)
     return environment.get_template("report.jinja").render(
-        report=report, columns=COLUMNS, limit=LIMIT, **{function.__name__: function for function in words}
+        report=report,
+        columns=COLUMNS,
+        accuracy_columns=ACCURACY_COLUMNS,
+        limit=LIMIT,
+        **{function.__name__: function for function in words},
     )
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from convcheck.run import evaluators
-from convcheck.run.backends import make_backend
+from convcheck.run.backends import make_backend, precision_of
 from convcheck.run.building import build
 from convcheck.run.spec import parse_spec
 
@@ -25,7 +25,11 @@ def model(text, opset=18, domains="", **weights):
 
 
 def graph(text, **arguments):
-    return finish(ir.from_proto(model(text, **arguments)), lambda node: Origin(module=f"at.{node.name}"))
+    return finished(model(text, **arguments))
+
+
+def finished(proto):
+    return finish(ir.from_proto(proto), lambda node: Origin(module=f"at.{node.name}"))
 
 
 def saved(proto, path):
@@ -39,7 +43,8 @@ def normal(*shape, seed=0):
 
 def build_here(spec, graph, inputs):
     """A backend's build in this process, which is much quicker than a whole comparison."""
-    return build(make_backend(parse_spec(spec)), graph, {name: array.shape for name, array in inputs.items()})
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return build(make_backend(parse_spec(spec)), graph, shapes, precision_of(parse_spec(spec)))
 
 
 def plain(graph, inputs):

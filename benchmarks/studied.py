@@ -1,0 +1,148 @@
+"""The models and samples of the verdict study."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from sklearn import datasets
+from torch import nn
+
+from convcheck.plugins import LoadOptions, Source
+from convcheck.run import registry
+from convcheck.tensors import Array, Tensors
+
+SAMPLES = 4
+_TRAINING_ROWS = 1500
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: object
+    samples: list[Tensors]
+
+    def source(self) -> Source:
+        return next(f for f in registry.frontends() if f.recognises(self.model)).load(self.model, LoadOptions())
+
+
+def digits(held_out: bool) -> tuple[Array, Array]:
+    """scikit-learn's copy of the UCI optical digits, by Alpaydin and Kaynak."""
+    found, rows = datasets.load_digits(), slice(_TRAINING_ROWS, None) if held_out else slice(_TRAINING_ROWS)
+    return (found.images[rows, None] / 16).astype(np.float32), found.target[rows]
+
+
+def _trained(
+    model: nn.Module, loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], to_labels: bool
+) -> nn.Module:
+    images, labels = map(torch.from_numpy, digits(held_out=False))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(150):
+        rows = torch.randint(len(images), (64,))
+        optimizer.zero_grad()
+        loss(model(images[rows]), (labels if to_labels else images)[rows]).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def digits_classifier() -> nn.Module:
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    model = nn.Sequential(*layers, nn.Linear(256, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 10))
+    return _trained(model, nn.functional.cross_entropy, to_labels=True)
+
+
+def digits_autoencoder() -> nn.Module:
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3, padding=1, padding_mode="reflect"), nn.GELU(), nn.AdaptiveAvgPool2d(4)),
+        *(nn.Upsample(size=6), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.Upsample(size=8)),
+        *(nn.Conv2d(8, 1, 3, padding=1, padding_mode="replicate"), nn.Sigmoid()),
+    )
+    return _trained(model, nn.functional.mse_loss, to_labels=False)
+
+
+def photographs(count: int, side: int = 224) -> list[Array]:
+    """Crops of the two photographs that scikit-learn ships, normalized as for ImageNet."""
+    images, random = datasets.load_sample_images().images, np.random.default_rng(0)
+    corners = random.integers(0, np.array(images[0].shape[:2]) - side, (count, 2))
+    crops = [images[n % 2][top : top + side, left : left + side] / 255 for n, (top, left) in enumerate(corners)]
+    return [((crop - 0.45) / 0.225).transpose(2, 0, 1)[None].astype(np.float32, "C") for crop in crops]
+
+
+def resnet(depth: int) -> nn.Module:
+    model: nn.Module = torchvision.models.get_model(f"resnet{depth}")
+    model.load_state_dict(load_file(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")))
+    return model.eval()
+
+
+def minilm(file: str = "model.onnx", length: int = 32) -> Subject:
+    ids = np.random.default_rng(0).integers(1000, 30000, (SAMPLES, 1, length))
+    masks = [np.int64(np.arange(length)[None] < length - 3 * n) for n in range(SAMPLES)]
+    return Subject(
+        Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")),
+        [
+            {"input_ids": row, "attention_mask": np.asarray(mask), "token_type_ids": 0 * row}
+            for row, mask in zip(ids, masks, strict=True)
+        ],
+    )
+
+
+def _on_digits(make: Callable[[], nn.Module]) -> Subject:
+    return Subject(make(), [{"input": rows} for rows in np.split(digits(held_out=True)[0][: 8 * SAMPLES], SAMPLES)])
+
+
+def _written(text: str, shape: tuple[int, ...], **weights: Array) -> Subject:
+    tensors = [ir.tensor(w.astype(np.float32) if w.dtype.kind == "f" else w, name=name) for name, w in weights.items()]
+    header = f'<ir_version: 10, opset_import: ["": 20]> g (float{list(shape)} x)'
+    random = np.random.default_rng(1)
+    samples = [{"x": random.standard_normal(shape, np.float32) + np.float32(n / 4)} for n in range(SAMPLES)]
+    return Subject(ir.from_onnx_text(f"{header} => {text}", tensors), samples)
+
+
+def _normal(*shape: int, scale: float = 1.0) -> Array:
+    return np.random.default_rng(shape).normal(0, scale / shape[0] ** 0.5, shape)
+
+
+def _scaled_network(scale: float) -> Subject:
+    text = "(float[8, 16] y) { a = MatMul(x, w1)  b = Relu(a)  y = MatMul(b, w2) }"
+    return _written(text, (8, 64), w1=_normal(64, 128, scale=scale**0.5), w2=_normal(128, 16, scale=scale**0.5))
+
+
+_ATTENTION = """(float[16, 32] y, float[16, 16] logits) {
+    q = MatMul(x, wq)  k = Transpose(x)  s = MatMul(q, k)  logits = Add(s, mask)  p = Softmax(logits)
+    y = MatMul(p, x) }"""
+_CHOICES = """(int64[64] best, float[64, 4] scores, int64[64, 4] top, bool[64, 16] above) {
+    s = MatMul(x, w)  best = ArgMax<axis = 1, keepdims = 0>(s)  scores, top = TopK(s, k)
+    mean = ReduceMean(s, last)  above = Greater(s, mean) }"""
+
+TRAINED: dict[str, Callable[[], Subject]] = {
+    "ResNet-18": lambda: Subject(resnet(18), [{"x": x} for x in photographs(SAMPLES)]),
+    "MiniLM": minilm,
+    "digits classifier": functools.partial(_on_digits, digits_classifier),
+    "digits autoencoder": functools.partial(_on_digits, digits_autoencoder),
+}
+AWKWARD: dict[str, Callable[[], Subject]] = {
+    "outputs near 1e8": functools.partial(_scaled_network, 1e8),
+    "outputs near 1e-12": functools.partial(_scaled_network, 1e-12),
+    "pool of 512x512": lambda: _written("(float[1, 4, 1, 1] y) { y = GlobalAveragePool(x) }", (1, 4, 512, 512)),
+    "softmax of 50,000": lambda: _written(
+        "(float[2, 50000] y) { s = MatMul(x, w)  y = Softmax(s) }", (2, 32), w=_normal(32, 50000, scale=3)
+    ),
+    "-inf mask": lambda: _written(
+        _ATTENTION, (16, 32), wq=_normal(32, 32, scale=0.2), mask=np.triu(np.full((16, 16), -np.inf), 1)
+    ),
+    "ties": lambda: _written(
+        _CHOICES,
+        (64, 256),
+        w=np.repeat(_normal(256, 8), 2, axis=1) * (1 + 1e-6 * _normal(256, 16, scale=16)),
+        k=np.array([4]),
+        last=np.array([-1]),
+    ),
+    "quantized MiniLM": functools.partial(minilm, "model_quantized.onnx"),
+}

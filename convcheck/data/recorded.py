@@ -1,0 +1,145 @@
+"""Recorded datasets: samples with their reference outputs. docs/data.md states the format."""
+
+import contextlib
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from convcheck.data.fitting import Fitter
+from convcheck.data.sample import Dataset, Sample
+from convcheck.errors import UsageError, brief
+from convcheck.files import inside, make_folder, read_model, write_whole
+from convcheck.tensors import Tensors
+
+MANIFEST = "convcheck-dataset.json"
+VERSION = 1
+
+
+class _Header(pydantic.BaseModel):
+    format: Literal["convcheck-dataset"]
+    version: int
+
+
+class Manifest(_Header):
+    model: str
+    fingerprint: str | None
+    reference: str
+    versions: dict[str, str]
+    folder: str = pydantic.Field(pattern=r"^samples-[0-9a-f]+$")
+    samples: pydantic.NonNegativeInt
+
+
+def read_manifest(path: Path) -> Manifest:
+    if (version := read_model(path, _Header).version) > VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this convcheck reads up to {VERSION}. Upgrade convcheck."
+        )
+    return read_model(path, Manifest)
+
+
+def write_recorded(
+    out: Path, samples: Iterable[Sample], model: str, fingerprint: str | None, reference: str, versions: dict[str, str]
+) -> int:
+    """Gives the number of samples. An earlier recording stays whole until the new one is."""
+    earlier = read_manifest(out / MANIFEST) if (out / MANIFEST).exists() else None
+    folder, count = make_folder(out / f"samples-{uuid.uuid4().hex[:12]}"), 0
+    try:
+        for sample in samples:
+            count += 1
+            _file(folder, count - 1).write_bytes(_encode(sample))
+        os.sync()  # The manifest must not reach the disk ahead of the samples.
+        manifest = Manifest(
+            format="convcheck-dataset",
+            version=VERSION,
+            model=model,
+            fingerprint=fingerprint,
+            reference=reference,
+            versions=versions,
+            folder=folder.name,
+            samples=count,
+        )
+        write_whole(out / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+    except BaseException as error:
+        _remove(folder, count)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
+        raise
+    if earlier is not None and not (out / earlier.folder).is_symlink():
+        _remove(out / earlier.folder, earlier.samples)
+    return count
+
+
+def read_recorded(path: Path, fitter: Fitter) -> Dataset:
+    """`path` is the manifest."""
+    manifest = read_manifest(path)
+    folder = inside(path.parent, manifest.folder)
+
+    def samples() -> Iterator[Sample]:
+        return (_decode(_file(folder, number), number, fitter) for number in range(manifest.samples))
+
+    description = f"{path.parent} (recorded from {manifest.model}, by {manifest.reference})"
+    return Dataset(
+        samples,
+        description,
+        manifest.samples,
+        notes=fitter.notes,
+        stored_in=path.parent,
+        fingerprint=manifest.fingerprint,
+    )
+
+
+def _file(folder: Path, number: int) -> Path:
+    return folder / f"{number:06}.safetensors"
+
+
+def _remove(folder: Path, count: int) -> None:
+    """Only the files that a recording wrote, and the folder only if that empties it."""
+    for number in range(count):
+        _file(folder, number).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _checksum(arrays: Tensors) -> str:
+    crc = 0
+    for key in sorted(arrays):
+        crc = zlib.crc32(f"{key}{arrays[key].shape}{arrays[key].dtype}".encode() + arrays[key].tobytes(), crc)
+    return f"{crc:08x}"
+
+
+def _encode(sample: Sample) -> bytes:
+    arrays = {f"input/{name}": array for name, array in sample.inputs.items()}
+    arrays |= {f"output/{name}": array for name, array in (sample.expected or {}).items()}
+    arrays |= {} if sample.labels is None else {"labels": sample.labels}
+    arrays = {key: np.asarray(array, array.dtype.newbyteorder("="), order="C") for key, array in arrays.items()}
+    return safetensors.numpy.save(
+        arrays, {"name": sample.name, "order": json.dumps(list(arrays)), "crc32": _checksum(arrays)}
+    )
+
+
+def _decode(file: Path, number: int, fitter: Fitter) -> Sample:
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            notes = stored.metadata() or {}
+            arrays = {key: stored.get_tensor(key) for key in json.loads(notes["order"])}
+        if _checksum(arrays) != notes["crc32"]:
+            raise ValueError("its checksum is wrong")
+        name = notes["name"]
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"{file}, sample {number}, is missing or damaged ({brief(error)}). Record it again."
+        ) from error
+    inputs, outputs = (
+        {key.removeprefix(kind): array for key, array in arrays.items() if key.startswith(kind)}
+        for kind in ("input/", "output/")
+    )
+    return fitter.stored(inputs, name, outputs, arrays.get("labels"))

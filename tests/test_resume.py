@@ -1,0 +1,52 @@
+"""--resume."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+from support import graphs
+from support.command import CONVCHECK
+
+FEED = """import os, time, numpy as np
+def rows():
+    for n in range(60):
+        while n == 40 and os.path.exists("hold"):
+            time.sleep(0.05)
+        time.sleep(0.6 * (n == 30 and os.path.exists("hold")))
+        open(f"reached-{n}", "w").close()
+        yield np.random.default_rng(n + os.path.exists("other")).standard_normal((1, 6), np.float32), np.int64([n % 3])
+"""
+COMMAND = ["compare", "m.onnx", "--data", "feed.py:rows", "--backends", "onnxruntime", "--against", "off.onnx"]
+
+
+def figures(outcome):
+    return [{k: v for k, v in c.items() if k not in ("latency_ms", "durations_s")} for c in outcome.checks.values()]
+
+
+def test_a_killed_run_ends_with_the_figures_of_an_unbroken_one(cli):
+    graphs.saved(graphs.mlp(), "m.onnx")
+    off = graphs.mlp()
+    off.graph.initializer[1].raw_data = (np.frombuffer(off.graph.initializer[1].raw_data, "f4") * 1.00001).tobytes()
+    graphs.saved(off, "off.onnx")
+    Path("feed.py").write_text(FEED)
+    Path("hold").touch()
+    with subprocess.Popen([CONVCHECK, *COMMAND]) as process:
+        while not Path("reached-39").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    Path("hold").unlink()
+
+    Path("other").touch()
+    cli(*COMMAND, "--resume").assert_refused("the data is not the same")
+    Path("other").unlink()
+    cli(*COMMAND, "--resume", "--atol", 1).assert_refused("other rules")
+
+    resumed = cli(*COMMAND, "--resume")
+    assert "resumed after sample 3" in resumed.out
+    assert not Path("convcheck-out/convcheck.resume").exists()
+    found, unbroken = figures(resumed), cli(*COMMAND)
+    assert found == figures(unbroken)
+    assert (unbroken.status, unbroken.checks["off.onnx"]["samples"]) == (1, 60)

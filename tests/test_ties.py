@@ -1,0 +1,89 @@
+"""Choices that rounding can tip, and detections in any order."""
+
+import numpy as np
+import pytest
+
+import convcheck
+from support import graphs
+from support.judging import judge
+
+# Columns 0 and 1 differ by one rounding error, and lead the others.
+SCORES = [{"x": np.float32([[3, np.nextafter(np.float32(3), 4), n - 1, -n]])} for n in (1, 2)]
+SCORES += [{"x": np.float32([[0, 1, 5, 2]])}]
+
+
+def port_giving(graph, replacements):
+    def port(inputs):
+        outputs = graphs.plain(graph, inputs)
+        return outputs | replacements if inputs is SCORES[0] else outputs
+
+    return port
+
+
+@pytest.mark.parametrize(("index", "status"), [(0, "pass"), (1, "pass"), (2, "fail"), (9, "fail"), (-3, "fail")])
+def test_argmax_may_name_only_a_tied_candidate(index, status):
+    text = "(float[1, 4] x) => (int64[1] y) { a = Mul(x, k) y = ArgMax<axis = 1, keepdims = 0>(a) }"
+    graph = graphs.graph(text, k=np.float32(1.1))
+    assert judge(graph, port_giving(graph, {"y": np.int64([index])}), SCORES).status == status
+
+
+@pytest.mark.parametrize(
+    ("indices", "status"), [([0, 1, 2], "pass"), ([1, 0, 2], "pass"), ([1, 1, 2], "fail"), ([1, 0, 3], "fail")]
+)
+def test_topk_may_swap_tied_candidates_but_not_repeat_one(indices, status):
+    text = "(float[1, 4] x) => (float[1, 3] v, int64[1, 3] i) { a = Mul(x, s) v, i = TopK(a, k) }"
+    graph = graphs.graph(text, s=np.float32(1.1), k=np.int64([3]))
+    assert judge(graph, port_giving(graph, {"i": np.int64([indices])}), SCORES).status == status
+
+
+@pytest.mark.parametrize(("column", "status"), [(0, "pass"), (2, "fail")])
+def test_a_mask_may_differ_only_at_its_threshold(column, status):
+    text = "(float[1, 4] x) => (bool[1, 4] y) { a = Mul(x, k) y = Greater(a, t) }"
+    graph = graphs.graph(text, k=np.float32(1.1), t=np.float32(3.3))
+    flipped = graphs.plain(graph, SCORES[0])["y"] ^ (np.arange(4) == column)
+    check = judge(graph, port_giving(graph, {"y": flipped}), SCORES)
+    assert check.status == status
+    assert ("ties within the envelope were accepted: 1 element of 'y'" in check.notes) == (status == "pass")
+
+
+@pytest.mark.parametrize(("kept", "status"), [([0, 1], "pass"), ([], "pass"), ([0, 1, 2], "fail")])
+def test_a_row_at_the_threshold_may_come_or_go(kept, status):
+    text = """(float[1, 4] x) => (float[N] y) {
+        a = Mul(x, k)  flat = Reshape(a, all)  keep = Greater(flat, t)  y = Compress(flat, keep) }"""
+    graph = graphs.graph(text, k=np.float32(1.1), t=np.float32(3.3), all=np.int64([-1]))
+    rows = SCORES[0]["x"][0, kept] * np.float32(1.1)
+    assert judge(graph, port_giving(graph, {"y": rows}), SCORES).status == status
+
+
+DETECTOR = """(float[12, 4] x) => (float[12, 4] boxes, float[12] scores) {
+    boxes = Mul(x, k)  s = ReduceSum<keepdims = 0>(x, last)  scores = Sigmoid(s) }"""
+
+
+def test_detections_match_in_any_order_only_together_and_only_when_asked():
+    graph = graphs.graph(DETECTOR, k=np.float32(100.1), last=np.int64([-1]))
+    samples, order = [{"x": graphs.normal(12, 4, seed=n)} for n in range(3)], np.random.default_rng(0).permutation(12)
+
+    def shuffling(*names):
+        return lambda x: {name: y[order] if name in names else y for name, y in graphs.plain(graph, x).items()}
+
+    both = ("boxes", "scores")
+    assert judge(graph, shuffling(*both), samples, any_order=both).status == "pass"
+    assert judge(graph, shuffling("boxes"), samples, any_order=both).status == "fail"
+    assert judge(graph, shuffling(*both), samples).status == "fail"
+
+
+def test_what_follows_a_suppression_is_matched_in_any_order_unasked():
+    text = """(float[1, 6, 4] boxes, float[1, 1, 6] scores) => (int64[N, 3] kept) {
+        kept = NonMaxSuppression(boxes, scores, most, overlap) }"""
+    model = graphs.model(text, most=np.int64([6]), overlap=np.float32([0.5]))
+    graph = graphs.graph(text, most=np.int64([6]), overlap=np.float32([0.5]))
+    report = convcheck.compare(model, against=lambda boxes, scores: graphs.plain(graph, locals())["kept"][::-1])
+    assert report.passed, report
+    assert "rows of kept are matched in any order" in report.notes
+
+
+def test_a_reference_that_differs_from_itself_is_reported_as_such():
+    random = np.random.default_rng(0)
+    report = convcheck.compare(lambda x: x + random.random(x.shape, np.float32), graphs.normal(3, 4), against=np.copy)
+    assert report.exit_code == 3
+    assert report.checks[0].message.startswith("the reference differs between two runs on one sample, in 'output'")
