@@ -21,7 +21,7 @@ from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from convcheck.plugins import Backend
 from convcheck.run.backends import make_backend
-from convcheck.run.building import build
+from convcheck.run.preparing import build
 from convcheck.run.spec import parse_spec
 from convcheck.tensors import Tensors
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import torch
 import torchvision
@@ -102,7 +103,9 @@ def _written(text: str, shape: tuple[int, ...], **weights: Array) -> Subject:
     header = f'<ir_version: 10, opset_import: ["": 20]> g (float{list(shape)} x)'
     random = np.random.default_rng(1)
     samples = [{"x": random.standard_normal(shape, np.float32) + np.float32(n / 4)} for n in range(SAMPLES)]
-    return Subject(ir.from_onnx_text(f"{header} => {text}", tensors), samples)
+    model = onnx.parser.parse_model(f"{header} => {text}")
+    model.graph.initializer.extend(map(ir.serde.serialize_tensor, tensors))
+    return Subject(model, samples)
 
 
 def _normal(*shape: int, scale: float = 1.0) -> Array:

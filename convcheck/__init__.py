@@ -9,22 +9,27 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from convcheck.commands.compare import assert_equivalent, compare
+    from convcheck.commands.convert import convert
     from convcheck.commands.doctor import doctor
     from convcheck.commands.inspect import inspect
     from convcheck.commands.record import record
-    from convcheck.errors import ConvcheckError, UsageError
+    from convcheck.errors import ConvcheckError, ConversionError, UsageError
     from convcheck.results import Check, Output, Report
+    from convcheck.run.bundle import load_bundle
 
 __all__ = [
     "Check",
     "ConvcheckError",
+    "ConversionError",
     "Output",
     "Report",
     "UsageError",
     "assert_equivalent",
     "compare",
+    "convert",
     "doctor",
     "inspect",
+    "load_bundle",
     "record",
 ]
 
@@ -32,13 +37,16 @@ __all__ = [
 _HOMES = {
     "Check": "results",
     "ConvcheckError": "errors",
+    "ConversionError": "errors",
     "Output": "results",
     "Report": "results",
     "UsageError": "errors",
     "assert_equivalent": "commands.compare",
     "compare": "commands.compare",
+    "convert": "commands.convert",
     "doctor": "commands.doctor",
     "inspect": "commands.inspect",
+    "load_bundle": "run.bundle",
     "record": "commands.record",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
-    from convcheck.results import Region
+    from convcheck.results import Region, Report
 
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "unavailable", "crashed"]
 
@@ -17,6 +17,14 @@ class ConvcheckError(Exception):
 
 class UsageError(ConvcheckError, ValueError):
     """Bad usage or input. The message names the cause and the remedy."""
+
+
+class ConversionError(ConvcheckError, AssertionError):
+    """What `convert` wrote did not pass. `report` says why."""
+
+    def __init__(self, report: "Report") -> None:
+        super().__init__(f"{report.headline}\n{report}")
+        self.report = report
 
 
 class CheckStopped(ConvcheckError):

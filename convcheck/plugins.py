@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
@@ -23,6 +23,14 @@ Runner = Callable[[Tensors], Tensors]
 class LoadOptions:
     trust_code: bool = False
     weights: Path | None = None
+    training: bool = False
+    """Whether BatchNorm uses the statistics of the batch."""
+    signature: str | None = None
+    inputs: tuple[str, ...] = ()
+    """The names in `--input`, at which a graph without declared ends is cut."""
+    outputs: tuple[str, ...] = ()
+    any_batch: bool = False
+    """Whether the graph should take other batch sizes than the sample's, at the cost of a slower export."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,8 @@ class Description:
     """The backend that computes the reference, where the model's own framework cannot."""
     notes: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    took: tuple[str, ...] = ()
+    """Which of the options `training`, `signature` and `outputs` apply to it. Giving another is an error."""
 
 
 class Source(ABC):
@@ -110,6 +120,11 @@ class Engine:
     def library_names(self) -> tuple[str, ...]:
         return self.libraries
 
+    @property
+    def newest_opset(self) -> int | None:
+        """A graph in a newer one is converted down to it."""
+        return None
+
     def with_tf32(self) -> Self | None:
         """Itself with TF32 products switched on, if its hardware has them. Otherwise the graph emulates them."""
         return None
@@ -143,6 +158,18 @@ class Backend(Engine, ABC):
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         raise NotImplementedError
 
+    def file_names(self) -> tuple[str, ...]:
+        """The files and folders that `write` may make. Without any, it is no target for `convert`."""
+        return ()
+
+    def write(self, graph: Graph, folder: Path) -> Build:
+        """Write the regenerated model, and give a build that runs what it loads from there."""
+        raise NotImplementedError
+
+    def open(self, folder: Path) -> Any:
+        """What `write` wrote, as the framework's own kind of object, which must outlive the folder."""
+        raise NotImplementedError
+
 
 class Accelerator(Engine, ABC):
     """Runs regions of a graph for a host module. Found by the same entry point group as backends."""
@@ -154,9 +181,27 @@ class Accelerator(Engine, ABC):
     @abstractmethod
     def build_region(self, region: Graph) -> Runner: ...
 
+    def save_region(self, region: Graph, path: Path) -> bool:
+        """Write the region's engine, and say so. Otherwise a bundle builds it from the region's graph as it loads."""
+        return False
+
+    def load_region(self, path: Path) -> Runner:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RegionCall:
+    """What the host hands to a region's engine, in order, and gets back."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    engine: Runner
+
 
 class Host(Protocol):
     """The role `host`: runs a graph in which each region is one node that calls an engine."""
+
+    host_files: ClassVar[tuple[str, ...]]
 
     def library_names(self) -> tuple[str, ...]: ...
 
@@ -164,8 +209,15 @@ class Host(Protocol):
 
     def lacks(self, graph: Graph) -> Mapping[str, str]: ...
 
-    def build(self, graph: Graph, engines: Mapping[str, Runner] = ...) -> Build:
-        """`engines` holds a runner for the id of each region's node."""
+    def build(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Build:
+        """`calls` has an entry for the id of each region's node."""
+
+    def write_host(self, graph: Graph, folder: Path) -> tuple[str, ...]:
+        """Gives notes for the report."""
+
+    def load_host(
+        self, folder: Path, inputs: Sequence[str], outputs: Sequence[str], calls: Mapping[str, RegionCall]
+    ) -> Runner: ...
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,8 @@ class Report:
     notes: tuple[str, ...] = ()
     durations_s: dict[str, float] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    written: tuple[str, ...] = ()
+    """The files and folders that `convert` wrote."""
     log: str = field(default="", repr=False, compare=False)
     """The end of what the frameworks printed. It is saved beside the JSON, not in it."""
 

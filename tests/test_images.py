@@ -91,7 +91,7 @@ def test_a_flat_folder_with_a_label_file_and_a_broken_image(cli):
         b"\xef\xbb\xbfc.JPEG 0\r\n\r\na b.jpg 2\r\nsub\\d.png 11\r\n\r\n",
         b"a b.jpg\t2\nc.JPEG\t0\nd.png\t11\n",
         b"Validation set;\n;\nfile;label\na b.jpg;2\nc.JPEG;0\nsub/d.png;11\n;\n",
-        b'id,label,image\n1,2,"a b.jpg"\n2,0,c.JPEG\n3,11.0,sub/d.png\n',
+        b'id,label,image\n1,2,"a b.jpg"\n2,0,c.JPEG\n3,1.10e+01,sub/d.png\n',
         "name,class\na b,2\nc,0\nd,11\n".encode("utf-16"),
     ],
 )

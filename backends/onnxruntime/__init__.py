@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import onnx
 import onnx_ir as ir
 
 from convcheck.graph import storage
@@ -14,11 +15,19 @@ from convcheck.graph.origin import count_operators
 from convcheck.graph.precision import compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build
 
+_FILE = "model.onnx"
+
 
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
     libraries: ClassVar[tuple[str, ...]] = ("onnxruntime",)
     optimizes: ClassVar[bool] = True
+
+    @property
+    def newest_opset(self) -> int:
+        from .session import newest_opset
+
+        return newest_opset()
 
     def require(self) -> None:
         from . import session  # noqa: F401
@@ -44,6 +53,16 @@ class OnnxRuntime(Backend):
         with tempfile.TemporaryDirectory() as folder:
             storage.save(graph, path := Path(folder, "graph.onnx"))
             return Build(open_session(str(path), self.optimizes), tuple(notes))
+
+    def file_names(self) -> tuple[str, ...]:
+        return _FILE, f"{_FILE}.data"
+
+    def write(self, graph: Graph, folder: Path) -> Build:
+        storage.export(graph, folder / _FILE)
+        return self.build(storage.load(folder / _FILE))
+
+    def open(self, folder: Path) -> onnx.ModelProto:
+        return onnx.load(folder / _FILE)
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         """An ONNX file names its own inputs and outputs."""

@@ -1,6 +1,8 @@
 """ONNX Runtime sessions on the CPU."""
 
+import contextlib
 import ctypes
+import functools
 import os
 
 import numpy as np
@@ -41,6 +43,17 @@ def open_session(model: bytes | str, optimize: bool) -> Runner:
         return dict(zip(outputs, map(_to_array, results), strict=True))
 
     return run
+
+
+@functools.cache
+def newest_opset() -> int:
+    """It does not say, except by refusing."""
+    for version in range(onnx.defs.onnx_opset_version(), 0, -1):
+        text = f'<ir_version: 10, opset_import: ["": {version}]> probe (float[1] x) => (float[1] y) {{ y = Neg(x) }}'
+        with contextlib.suppress(Unsupported):
+            open_session(onnx.parser.parse_model(text).SerializeToString(), optimize=False)
+            return version
+    raise Unsupported("ONNX Runtime refuses every opset")
 
 
 def _to_value(array: Array) -> ort.OrtValue:

@@ -1,6 +1,6 @@
 """Making a Relax module with TVM's own importers."""
 
-from collections.abc import Mapping
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 from tvm.relax.frontend.torch import from_exported_program
 
+from convcheck.codegen.spelling import Names
 from convcheck.errors import Unsupported, brief
-from convcheck.graph.model import Graph, Node, all_nodes, name_of, spec_of
+from convcheck.graph.model import Graph, Node, Value, all_nodes, borrowed, name_of, spec_of
 from convcheck.graph.origin import describe
 from convcheck.graph.partition import REGION_DOMAIN, REGION_OPERATOR
+
+from .regions import function_name
 
 # The importer goes by name alone, and by these names it means ONNX Runtime's operators.
 _CONTRIBUTED = frozenset(
@@ -22,60 +25,112 @@ _CONTRIBUTED = frozenset(
 )
 
 
+_KNOWN = frozenset(
+    {("com.microsoft" if name in _CONTRIBUTED else "", name) for name in onnx_frontend._get_convert_map()}
+    | {("", "If"), ("com.microsoft", "Gelu"), (REGION_DOMAIN, REGION_OPERATOR)}
+)
+# A trial import needs the values of shapes and tables, but not of weights.
+_LARGEST_IN_A_TRIAL = 4096
+
+
 def lacks(graph: Graph) -> dict[str, str]:
-    known = {("com.microsoft" if name in _CONTRIBUTED else "", name) for name in onnx_frontend._get_convert_map()}
-    known |= {("", "If"), ("com.microsoft", "Gelu"), (REGION_DOMAIN, REGION_OPERATOR)}
-    return {
+    """The importer tells which forms of an operator it takes only by raising, so this is a trial import."""
+    reasons = {
         name_of(node): "TVM's ONNX importer has no such operator"
         for node in all_nodes(graph)
-        if (node.domain, node.op_type) not in known
+        if (node.domain, node.op_type) not in _KNOWN
     }
+    # It prints each failure. What it cannot get past in the trial, the real import reports.
+    with contextlib.redirect_stdout(None), contextlib.suppress(Unsupported):
+        _Trial(graph, reasons).run()
+    return reasons
 
 
-def import_graph(graph: Graph, functions: Mapping[str, str]) -> tvm.IRModule:
-    """`functions` names the packed function that each region's node calls."""
-    graph = graph.clone()
-    nodes = {name_of(node): node for node in all_nodes(graph)}
-    for node in nodes.values():
-        for name, attr in list(node.attributes.items()):
-            if attr.type == ir.AttributeType.INTS and not attr.value:  # The importer cannot parse an empty list.
-                del node.attributes[name]
-    importer = _Importer(nodes, functions)
-    # The weights are handed over directly, which saves a copy and protobuf's limit on size.
-    for value in list(graph.graph.initializers.values()):
-        assert value.const_value is not None
-        importer._nodes[value.name] = relax.const(tvm.runtime.tensor(value.const_value.numpy()))
-        del graph.graph.initializers[name_of(value)]
-    try:
-        return importer.from_onnx(ir.serde.serialize_graph(graph.graph), graph.opset_imports.get("", 1))
-    except Exception as error:
-        place = describe(importer.converting) if importer.converting else "the graph"
-        raise Unsupported(f"TVM's ONNX importer cannot take {place}: {brief(error)}") from error
+def import_graph(graph: Graph) -> tuple[tvm.IRModule, dict[Any, str]]:
+    """Also gives the name of each constant that was one of the graph's."""
+    importer = _Importer(graph)
+    return importer.run(), importer.names
 
 
 class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     """The importer has no public way to add an operator, hence the private overrides."""
 
-    def __init__(self, nodes: Mapping[str, Node], functions: Mapping[str, str]) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__(shape_dict={}, dtype_dict={})
-        self.converting: Node | None = None
-        self._graph_nodes = nodes
-        self._functions = functions
+        self._graph = graph.clone()
+        self._parameters = Names(["R", "T", "I", "cls"])
+        self.names: dict[Any, str] = {}
+        self._graph_nodes = {name_of(node): node for node in all_nodes(self._graph)}
+        self._converting: Node | None = None
+
+    def run(self) -> tvm.IRModule:
+        top = self._graph.graph
+        for node in self._graph_nodes.values():
+            for name, attr in list(node.attributes.items()):
+                if attr.type == ir.AttributeType.INTS and not attr.value:  # The importer cannot parse an empty list.
+                    del node.attributes[name]
+        # The weights are handed over directly, which saves a copy and protobuf's limit on size.
+        for value in list(top.initializers.values()):
+            assert value.const_value is not None
+            self._nodes[value.name] = self._weight(value.const_value)
+            self.names[self._nodes[value.name]] = name_of(value)
+            del top.initializers[name_of(value)]
+        try:
+            return self.from_onnx(ir.serde.serialize_graph(top), self._graph.opset_imports.get("", 1))
+        except Exception as error:
+            place = describe(self._converting) if self._converting else "the graph"
+            raise Unsupported(f"TVM's ONNX importer cannot take {place}: {brief(error)}") from error
+
+    def _weight(self, tensor: ir.TensorProtocol) -> Any:
+        with borrowed(tensor) as array:
+            return relax.const(tvm.runtime.tensor(array))
 
     def _sanitize_name(self, name: str) -> str:
-        return f"input_{self._num_input}"
+        return self._parameters.fresh(name)
 
     def _check_for_unsupported_ops(self, graph: object) -> None:
         """`lacks` has done this."""
 
     def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
         name = attrs["tvm_custom"]["name"]
-        self.converting = self._graph_nodes[name]
-        if name not in self._functions:
+        self._converting = self._graph_nodes[name]
+        if self._converting.domain != REGION_DOMAIN:
             return super()._convert_operator(op_name, inputs, attrs, opset)
-        specs = map(spec_of, self.converting.outputs)
-        types = [relax.TensorType(spec.fixed_shape, spec.dtype) for spec in specs]
-        return self.bb.emit(relax.call_dps_packed(self._functions[name], relax.Tuple(list(inputs)), types))
+        types = [_type_of(value) for value in self._converting.outputs]
+        return self.bb.emit(relax.call_dps_packed(function_name(name), relax.Tuple(list(inputs)), types))
+
+
+class _Trial(_Importer):
+    """Goes on past each node that it cannot take, with unknown tensors for its results."""
+
+    def __init__(self, graph: Graph, reasons: dict[str, str]) -> None:
+        super().__init__(graph)
+        self._reasons = reasons
+
+    def _weight(self, tensor: ir.TensorProtocol) -> Any:
+        if tensor.size <= _LARGEST_IN_A_TRIAL:
+            return super()._weight(tensor)
+        return relax.Var("weight", relax.TensorType(tensor.shape.numpy(), tensor.dtype.numpy().name))
+
+    def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
+        node = self._graph_nodes[name := attrs["tvm_custom"]["name"]]
+        if name not in self._reasons and node.domain != REGION_DOMAIN:
+            try:
+                result = super()._convert_operator(op_name, inputs, attrs, opset)
+                if len(node.outputs) == 1 or isinstance(result.ty, relax.TupleType):
+                    return result
+                self._reasons[name] = "TVM's ONNX importer gives only its first output"
+            except Exception as error:
+                self._reasons[name] = f"TVM's ONNX importer cannot take it: {brief(error, 200)}"
+        unknowns = [relax.Var("unknown", _type_of(value)) for value in node.outputs]
+        return unknowns[0] if len(unknowns) == 1 else self.bb.normalize(relax.Tuple(unknowns))
+
+
+def _type_of(value: Value) -> Any:
+    spec = spec_of(value)
+    if spec.fixed_shape is None or spec.dtype is None:
+        raise Unsupported(f"the shape of '{spec.name}' is not known")
+    return relax.TensorType(spec.fixed_shape, spec.dtype)
 
 
 def import_program(path: Path) -> tvm.IRModule:

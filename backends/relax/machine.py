@@ -1,6 +1,7 @@
 """Compiling a Relax module, and running it on the virtual machine."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ def compile_module(module: tvm.IRModule, stock: bool) -> Any:
 
 
 def start(executable: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Runner:
+    """`executable` may be the path of a library."""
+    executable = tvm.runtime.load_module(str(executable.resolve())) if isinstance(executable, Path) else executable
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
 
     def run(arrays: Tensors) -> Tensors:

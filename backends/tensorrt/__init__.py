@@ -2,13 +2,14 @@
 
 import importlib.util
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar, Self
 
 from convcheck.errors import Unavailable
 from convcheck.graph.model import Graph, Node
 from convcheck.plugins import Accelerator, Runner
 
-from .support import declines
+from .support import NEWEST_OPSET, declines
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class TensorRT(Accelerator):
     tf32: bool = field(default=False, metadata={"option": False})
 
     libraries: ClassVar[tuple[str, ...]] = ("tensorrt", "polygraphy")
+
+    @property
+    def newest_opset(self) -> int:
+        return NEWEST_OPSET
 
     def require(self) -> None:
         # Polygraphy imports TensorRT lazily, and may try to install it.
@@ -35,6 +40,17 @@ class TensorRT(Accelerator):
         return declines(node)
 
     def build_region(self, region: Graph) -> Runner:
-        from .engine import build_engine
+        from .engine import build_engine, runner_of
 
-        return build_engine(region, self.tf32)
+        return runner_of(build_engine(region, self.tf32))
+
+    def save_region(self, region: Graph, path: Path) -> bool:
+        from .engine import build_engine, save_engine
+
+        save_engine(build_engine(region, self.tf32), path)
+        return True
+
+    def load_region(self, path: Path) -> Runner:
+        from .engine import load_engine, runner_of
+
+        return runner_of(load_engine(path))

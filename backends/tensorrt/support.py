@@ -14,7 +14,7 @@ _FLOATS = frozenset({_T.FLOAT, _T.FLOAT16, _T.BFLOAT16})
 _NUMBERS = _FLOATS | {_T.INT32, _T.INT64}
 _ANY = _NUMBERS | {_T.BOOL}
 _QUANTIZED = frozenset({_T.INT8, _T.INT4, _T.FLOAT8E4M3FN, _T.FLOAT4E2M1})
-_NEWEST_OPSET = 24
+NEWEST_OPSET = 24
 _LARGEST_K = 3839
 
 # The types that each operator takes for its data.
@@ -158,8 +158,8 @@ def declines(node: Node) -> str | None:
     if node.domain or node.op_type not in _TYPES:
         return "TensorRT has no such operator"
     top = node.graph.opset_imports.get("") if node.graph is not None else None
-    if top is not None and top > _NEWEST_OPSET:
-        return f"TensorRT reads opsets up to {_NEWEST_OPSET}, and the graph has {top}"
+    if top is not None and top > NEWEST_OPSET:
+        return f"TensorRT reads opsets up to {NEWEST_OPSET}, and the graph has {top}"
     reasons = (check(node) for check in [_wrong_type, *_RESTRICTIONS.get(node.op_type, [])])
     inner = (declines(child) for body in bodies(node) for child in body)
     return next(filter(None, reasons), None) or next(filter(None, inner), None)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 from convcheck.graph.model import Graph
 from convcheck.plugins import Backend, Build
@@ -21,6 +22,20 @@ class Torch(Backend):
         return lacks(graph)
 
     def build(self, graph: Graph) -> Build:
-        from .runner import build
+        from .runner import make_module, runner_of
 
-        return build(graph)
+        return Build(runner_of(make_module(graph), graph))
+
+    def file_names(self) -> tuple[str, ...]:
+        return "model.py", "weights.safetensors"
+
+    def write(self, graph: Graph, folder: Path) -> Build:
+        from .runner import runner_of, write_module
+
+        write_module(graph, folder)
+        return Build(runner_of(self.open(folder), graph))
+
+    def open(self, folder: Path) -> Any:
+        from .runner import open_module
+
+        return open_module(folder)

@@ -25,6 +25,10 @@ DTYPES = {
 
 def to_tensor(array: Array) -> torch.Tensor:
     """A copy: weights are read-only maps of a file, which torch cannot wrap."""
+    return wrapped(np.array(array, order="C"))
+
+
+def wrapped(array: Array) -> torch.Tensor:
     if array.dtype == BFLOAT16:
-        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ import torch
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node, Value, all_nodes, constant, name_of
 
-from .arrays import DTYPES
+from .arrays import DTYPES, to_tensor
 from .operators.table import Function, lookup
 
 
@@ -38,6 +39,15 @@ class Call:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     returns_tuple: bool
+
+
+def resolved(argument: Any, read: Callable[[Value], Any]) -> Any:
+    """What the function gets for one of a call's arguments, other than a body."""
+    if isinstance(argument, Value):
+        return read(argument)
+    if isinstance(argument, Unwrapped):
+        return argument.read(read(argument.value))
+    return to_tensor(argument) if isinstance(argument, np.ndarray) else argument
 
 
 def lacks(graph: Graph) -> dict[str, str]:

@@ -14,14 +14,15 @@ _IMPORTS = {
     "functools": "import functools",
     "math": "import math",
     "Callable": "from collections.abc import Callable",
+    "Path": "from pathlib import Path",
     "Any": "from typing import Any",
     "Literal": "from typing import Literal",
     "torch": "import torch",
-    "Tensor": "from torch import Tensor",
-    "nn": "from torch import nn",
+    "load_file": "from safetensors.torch import load_file",
+    "Tensor": "from torch import Tensor, nn",
     "F": "from torch.nn import functional as F",
 }
-IMPORTED_NAMES = frozenset(_IMPORTS)
+IMPORTED_NAMES = frozenset([*_IMPORTS, "nn"])
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def definitions(functions: Iterable[Function]) -> list[str]:
 
 def imports(source: str) -> str:
     used = set(_free_names(ast.parse(source)))
-    return "\n".join(line for name, line in _IMPORTS.items() if name in used)
+    text = "\n".join(line for name, line in _IMPORTS.items() if name in used)
+    return text.replace("import torch", "\nimport torch", 1)
 
 
 def _free_names(tree: ast.AST) -> list[str]:

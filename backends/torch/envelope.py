@@ -1,44 +1,44 @@
 """The role `envelope`: a graph run in float64, node by node, with the noise of rounding added between them."""
 
+import warnings
 from collections import ChainMap
 from collections.abc import MutableMapping
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.lower import lower
-from convcheck.graph.model import Graph, Node, Value, all_nodes, name_of, reads
-from convcheck.graph.origin import describe_reasons
+from convcheck.graph.model import Graph, Node, Value, all_nodes, borrowed, name_of, reads, weight_bytes
 from convcheck.graph.precision import widen
 from convcheck.plugins import NoisyRun
 from convcheck.tensors import Tensors, to_array
 
-from .arrays import to_tensor
-from .binding import Unwrapped, bind, lacks
+from .arrays import to_tensor, wrapped
+from .binding import bind, lacks, resolved
 from .noise import Noise, count_terms, unsteady_quantizers
 
+_MOST_KEPT = 1 << 30
 _Values = MutableMapping[Value, Any]
 
 
 class NoisyEvaluator:
     def __init__(self, graph: Graph) -> None:
-        graph, _ = lower(graph, lacks)
-        if lacking := lacks(graph):
-            raise Unsupported("; ".join(describe_reasons(graph, lacking)))
+        graph = lower(graph, lacks).whole()
         self._dtypes = {value.name: value.dtype for node in all_nodes(graph) for value in node.outputs}
         self._unsteady = unsteady_quantizers(graph)
         self._graph = widen(graph)
         self._calls = {node: bind(node, self._graph) for node in all_nodes(self._graph)}
         self._last_reader = {value: node for node in self._graph.graph for value in reads(node)}
-        self._weights: _Values = {
-            value: to_tensor(value.const_value.numpy())
-            for scope in self._graph.graphs()
-            for value in scope.initializers.values()
+        self._weights = {
+            name: value.const_value
+            for scope in graph.graphs()
+            for name, value in scope.initializers.items()
             if value.const_value is not None
         }
+        self._kept: _Values = {}
+        self._keeps_weights = weight_bytes(graph) <= _MOST_KEPT
         self._terms: dict[Node, int] = {}
 
     def run(self, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
@@ -47,7 +47,7 @@ class NoisyEvaluator:
         arguments = [_widened(to_tensor(inputs[name_of(value)])) for value in top.inputs]
         try:
             with torch.inference_mode():
-                results = self._run_scope(top, arguments, self._weights, noise)
+                results = self._run_scope(top, arguments, self._kept, noise)
         except (RuntimeError, IndexError, ValueError) as error:
             raise Unsupported(brief(error)) from error
         outputs = {name_of(value): to_array(result) for value, result in zip(top.outputs, results, strict=True)}
@@ -61,7 +61,7 @@ class NoisyEvaluator:
             for value in reads(node):
                 if self._last_reader.get(value) is node and not value.is_graph_output():
                     local.pop(value, None)
-        return tuple(values[value] for value in scope.outputs)
+        return tuple(self._argument(value, values, noise) for value in scope.outputs)
 
     def _run_node(self, node: Node, values: _Values, noise: Noise | None) -> None:
         call = self._calls[node]
@@ -81,15 +81,18 @@ class NoisyEvaluator:
             values[value] = result
 
     def _argument(self, argument: Any, values: _Values, noise: Noise | None) -> Any:
-        if isinstance(argument, Value):
-            return values[argument]
-        if isinstance(argument, Unwrapped):
-            return argument.read(values[argument.value])
         if isinstance(argument, ir.Graph):
             return lambda *inputs: self._run_scope(argument, inputs, values, noise)
-        if isinstance(argument, np.ndarray):
-            return to_tensor(argument)
-        return argument
+        return resolved(argument, lambda value: values[value] if value in values else self._weight(value))
+
+    def _weight(self, value: Value) -> torch.Tensor:
+        """A large model's weights are widened each time, since all of them in float64 would be twice its size."""
+        with borrowed(self._weights[name_of(value)]) as array, warnings.catch_warnings(action="ignore"):  # read-only
+            tensor = wrapped(array)
+            tensor = tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        if self._keeps_weights:
+            self._kept[value] = tensor
+        return tensor
 
 
 def _widened(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """How much noise rounding can add at each operator. docs/verdicts.md states these rules."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from convcheck.graph.narrowing import TF32_EPS, is_tf32
 from convcheck.graph.precision import SUMS
 
 E = 2.0**-23
+_POOL = 1 << 22
 _FLIP_NOISE = 0.2
 """In quantization steps."""
 
@@ -127,7 +129,7 @@ class Noise:
         if node.op_type in _SUMS:
             factor = self._draw(y).mul_(_sum_noise(node, terms, dtype))
         elif node.op_type == "Cast" and constant(node.inputs[0]) is not None:  # All round a weight alike.
-            factor = torch.zeros(())
+            factor = y.new_zeros(())
         else:
             factor = self._draw(y).mul_(_unit(dtype)).mul_(y.to(held_as) != y)
         noisy = torch.addcmul(y, y, factor)
@@ -152,8 +154,17 @@ class Noise:
         return moved.clamp(limits.min, limits.max).to(steps.dtype)
 
     def _draw(self, like: Tensor) -> Tensor:
-        """float32 draws are several times faster than float64 ones, and as good."""
-        return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).mul_(self._gain)
+        """Drawing afresh would take longer than the operators do, so it takes a random stretch of a fixed pool."""
+        count = like.numel()
+        if count > _POOL // 2:
+            return torch.randn(like.shape, generator=self._generator).double().mul_(self._gain)
+        start = int(torch.randint(_POOL - count, (), generator=self._generator))
+        return _pool()[start : start + count].view(like.shape) * self._gain
+
+
+@functools.cache
+def _pool() -> Tensor:
+    return torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).double()
 
 
 def _is_float(value: Any) -> bool:

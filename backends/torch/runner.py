@@ -1,23 +1,43 @@
-"""Running generated source."""
+"""Running generated source: from memory, or from the files that `convert` wrote."""
 
-import linecache
-from typing import Any
+from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
+from convcheck.codegen.loading import run_source
+from convcheck.codegen.spelling import formatted
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.model import Graph, input_specs, output_specs
-from convcheck.plugins import Build
+from convcheck.plugins import Runner
 from convcheck.tensors import Tensors, to_array
 
-from .arrays import to_tensor
-from .source import ModuleSource, write_source
+from .arrays import to_tensor, wrapped
+from .source import write_source
 
-_FILE_NAME = "<generated model.py>"
+SOURCE, WEIGHTS = "model.py", "weights.safetensors"
 
 
-def build(graph: Graph) -> Build:
-    module = load_module(write_source(graph))
+def make_module(graph: Graph) -> torch.nn.Module:
+    source = write_source(graph)
+    with torch.device("meta"):
+        module: torch.nn.Module = run_source(Path(f"<generated {SOURCE}>"), source.text).Model()
+    module.load_state_dict({name: wrapped(weight.copy()) for name, weight in source.weights.items()}, assign=True)
+    return module.eval()
+
+
+def write_module(graph: Graph, folder: Path) -> None:
+    source = write_source(graph)
+    (folder / SOURCE).write_text(formatted(source.text))
+    save_file({name: wrapped(weight.copy()) for name, weight in source.weights.items()}, folder / WEIGHTS)
+
+
+def open_module(folder: Path) -> torch.nn.Module:
+    module: torch.nn.Module = run_source(folder / SOURCE).load()
+    return module
+
+
+def runner_of(module: torch.nn.Module, graph: Graph) -> Runner:
     inputs, outputs = input_specs(graph), output_specs(graph)
 
     def run(arrays: Tensors) -> Tensors:
@@ -26,16 +46,7 @@ def build(graph: Graph) -> Build:
                 results = module(*(to_tensor(arrays[spec.name]) for spec in inputs))
         except NotImplementedError as error:
             raise Unsupported(brief(error)) from error
-        return {spec.name: to_array(result) for spec, result in zip(outputs, results, strict=True)}
+        pairs = zip(outputs, [results] if len(outputs) == 1 else results, strict=True)
+        return {spec.name: to_array(result) for spec, result in pairs}
 
-    return Build(run)
-
-
-def load_module(source: ModuleSource) -> torch.nn.Module:
-    # With the text in linecache, a traceback in the log shows the generated line.
-    linecache.cache[_FILE_NAME] = (len(source.text), None, source.text.splitlines(keepends=True), _FILE_NAME)
-    namespace: dict[str, Any] = {"__name__": "model"}
-    exec(compile(source.text, _FILE_NAME, "exec"), namespace)
-    module: torch.nn.Module = namespace["Model"]()
-    module.load_state_dict({name: to_tensor(array) for name, array in source.weights.items()}, assign=True)
-    return module.eval()
+    return run

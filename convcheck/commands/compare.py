@@ -1,35 +1,17 @@
 """`compare` and `assert_equivalent`."""
 
-import dataclasses
-import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
 from convcheck.commands import lineup, options
-from convcheck.commands.options import Job, Location, Shared
-from convcheck.data.streams import spooled
-from convcheck.errors import Crashed, UsageError
+from convcheck.commands.options import Judging, Location
+from convcheck.commands.session import Session
+from convcheck.errors import UsageError
 from convcheck.files import make_folder
-from convcheck.graph.decisions import detection_outputs
-from convcheck.graph.model import Graph
-from convcheck.judge.gauge import Gauge
-from convcheck.judge.rules import Rules
-from convcheck.judge.tally import Tally
-from convcheck.judge.verdict import Circumstances, conclude
-from convcheck.results import Check, Report
-from convcheck.run import memory, registry
-from convcheck.run.checkpoint import Checkpoint
-from convcheck.run.comparison import Comparison, Progress
-from convcheck.run.contenders import BackendContender, Contender
+from convcheck.results import Report
+from convcheck.run.comparison import Progress
 from convcheck.run.crew import Crew
-from convcheck.run.envelopes import Envelopes
-from convcheck.run.feeding import choose_samples
-from convcheck.run.reference import Reference
-from convcheck.run.sources import OpenSource
-from convcheck.run.stopwatch import Stopwatch
-from convcheck.run.translations import Translation, Translations
-from convcheck.tensors import specs_of
 
 DEFAULT_BACKENDS = ("relax", "torch")
 
@@ -42,22 +24,17 @@ def compare(
     *,
     map: Mapping[str, str] | None = None,
     precision: str | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    any_order: str | Iterable[str] | None = None,
-    max_accuracy_drop: float | str | None = None,
     out: Location | None = None,
     resume: bool = False,
     progress: Progress | None = None,
-    **shared: Unpack[Shared],
+    **arguments: Unpack[Judging],
 ) -> Report:
     """Run `model`, each of `backends` and each port in `against` on the same samples, and judge their outputs.
 
     The arguments are the command line's options. Nothing is written unless `out` names a folder, and nothing is
     printed: `progress` gets a line at each step. Bad usage or input raises `UsageError`.
     """
-    job = options.job_of(model, data, shared)
-    rules = options.rules_of(job.config, atol, rtol, any_order, max_accuracy_drop)
+    job = options.job_of(model, data, arguments)
     ports = [] if against is None else list(against) if isinstance(against, list | tuple) else [against]
     specs = options.specs_of_backends(backends if backends is not None else () if ports else DEFAULT_BACKENDS)
     renamed = {**job.config.map, **(map or {})}
@@ -66,11 +43,11 @@ def compare(
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))
     with Crew(job.timeout) as crew:
-        run = _Run(crew, job, contenders, rules, renamed, progress or (lambda _: None))
-        report = run.finish(folder, resume)
+        session = Session(crew, job, contenders, renamed, progress)
+        report = session.finish(folder, resume)
     if folder is not None:
         report.save(folder)
-        run.tidy_up()
+        session.tidy_up()
     return report
 
 
@@ -81,100 +58,3 @@ def assert_equivalent(model: Any, port: Any, data: Any = None, **arguments: Any)
     if not report.passed:
         raise AssertionError(f"{report.headline}\n{report}")
     return report
-
-
-class _Run:
-    """Making one loads the model and finds its samples, while the backends import their frameworks."""
-
-    def __init__(
-        self, crew: Crew, job: Job, contenders: list[Contender], rules: Rules, renamed: dict[str, str], tell: Progress
-    ) -> None:
-        self._crew, self._job, self._tell, self._stopwatch = crew, job, tell, Stopwatch()
-        tell(f"loading {job.model.label}")
-        self._source = OpenSource(job.model, crew)
-        self._translations = Translations(self._source, crew.scratch)
-        for contender in contenders[: memory.checks_at_once(0)]:
-            contender.start(crew)
-        envelopes = Envelopes(crew, self._translations)
-        if rules.tolerance is None:
-            envelopes.start()
-        with self._stopwatch.timing("load"):
-            self._source.load()
-        self._stand_ins = lineup.add_simulations(contenders, crew)
-        tell("translating it")
-        with self._stopwatch.timing("translate"):
-            self._first, self._dataset = choose_samples(job.feeding, self._source, self._translations)
-            self._reference = Reference(self._source, self._first, self._dataset, renamed)
-            rules.check_names(self._reference.first)
-            needs_graph = rules.tolerance is None or any(isinstance(c, BackendContender) for c in contenders)
-            made = self._translations.graph_for(self._first.inputs) if needs_graph else None
-        lineup.check_map(renamed, [*self._first.inputs, *self._reference.first])
-        self._graph: Graph | None = made.graph if isinstance(made, Translation) else None
-        if not rules.any_order and self._graph is not None:
-            rules = dataclasses.replace(rules, any_order=self._detections(self._graph))
-        self._rules, self._renamed = rules, renamed
-        gauges = {
-            c.precision: Gauge(functools.partial(envelopes.make, c.precision), rules, c.precision) for c in contenders
-        }
-        self._tallies = {contender: Tally(gauges[contender.precision]) for contender in contenders}
-
-    def finish(self, out: Path | None, resume: bool) -> Report:
-        self._checkpoint = Checkpoint(out, self._identity() if out else {}, self._tallies)
-        notes = [self._checkpoint.restore()] if resume else []
-        turns = lineup.in_turns(list(self._tallies), self._graph)
-        dataset = spooled(self._dataset, self._crew.scratch / "samples") if len(turns) > 1 else self._dataset
-        comparison = Comparison(
-            self._crew,
-            self._reference,
-            self._translations,
-            self._tallies,
-            self._checkpoint,
-            self._stopwatch,
-            self._tell,
-        )
-        for turn in turns:
-            comparison.run(dataset, turn)
-        source = self._source.description
-        notes += [f"rows of {', '.join(self._rules.any_order)} are matched in any order"] * bool(self._rules.any_order)
-        return Report(
-            model=self._job.model.label,
-            kind=source.kind,
-            reference=self._reference.name,
-            data=dataset.description,
-            inputs=tuple(str(spec) for spec in specs_of(self._first.inputs)),
-            checks=tuple(self._check(contender) for contender in self._tallies),
-            notes=(*self._job.notes, *source.notes, *dataset.notes, *self._reference.notes, *notes),
-            durations_s=self._stopwatch.seconds | {"total": self._stopwatch.elapsed},
-            versions=registry.run_versions([*source.libraries, *(name for c in self._tallies for name in c.libraries)]),
-            log=self._crew.log_tail(),
-        )
-
-    def tidy_up(self) -> None:
-        """A check that crashed part of the way can still be resumed."""
-        if any(isinstance(c.stopped, Crashed) and tally.samples for c, tally in self._tallies.items()):
-            self._checkpoint.save(now=True)
-        else:
-            self._checkpoint.discard()
-
-    def _detections(self, graph: Graph) -> tuple[str, ...]:
-        """Not a count of them, which has no rows to move."""
-        outputs = {name: y for name, y in self._reference.first.items() if name in detection_outputs(graph) and y.ndim}
-        is_batched = all(y.shape[0] == 1 for y in outputs.values()) and any(y.ndim > 2 for y in outputs.values())
-        return tuple(name for name, y in outputs.items() if y.ndim > is_batched)
-
-    def _identity(self) -> dict[str, str]:
-        return {
-            "library versions": str(registry.run_versions(name for c in self._tallies for name in c.libraries)),
-            "model weights": str(self._source.fingerprint()),
-            "checks": str([contender.identity() for contender in self._tallies]),
-            "rules": str((self._rules, self._renamed)),
-        }
-
-    def _check(self, contender: Contender) -> Check:
-        facts, doubt = contender.history.facts, None
-        stand_in = None if self._reference.is_stored else self._source.description.stand_in
-        if isinstance(contender, BackendContender) and contender.spec.name == stand_in:
-            doubt = "this backend computed the reference too, so it was compared with itself"
-        known = Circumstances(contender.stopped, facts.fault, doubt or facts.proves_nothing, self._reference.unsteady)
-        check = conclude(contender.blank_check(), self._tallies[contender], known)
-        return lineup.point_to_stand_in(check, self._stand_ins.get(contender.name))

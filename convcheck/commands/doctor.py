@@ -12,9 +12,9 @@ from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from convcheck.run import memory, registry
 from convcheck.run.backends import make_backend
-from convcheck.run.building import build
 from convcheck.run.crew import Crew
 from convcheck.run.offload import Offload
+from convcheck.run.preparing import build
 from convcheck.run.spec import parse_spec
 from convcheck.run.worker import Worker
 

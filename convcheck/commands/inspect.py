@@ -40,7 +40,7 @@ def inspect(
     model: Any, backends: str | Iterable[str] | None = None, *, data: Any = None, **shared: Unpack[Shared]
 ) -> Inspection:
     """Describe `model`, and ask `backends` (by default, all) what they lack."""
-    job = options.job_of(model, data, shared)
+    job = options.job_of(model, data, shared, Shared)
     specs = options.specs_of_backends(registry.backend_names() if backends is None else backends)
     contenders = [_surveyor(spec) for spec in specs]
     with Crew(job.timeout) as crew:

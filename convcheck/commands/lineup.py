@@ -92,6 +92,7 @@ def add_simulations(contenders: list[Contender], crew: Crew) -> dict[str, str]:
                     f"{contender.name}:simulate", contender.spec.name, contender.spec.options | {"simulate": True}
                 )
                 twin = BackendContender(spec, backend)
+                twin.folder = contender.folder
                 contenders.insert(contenders.index(contender) + 1, twin)
             stand_ins[contender.name] = twin.name
     return stand_ins

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from convcheck.config import Bounds, Config, override, read_config
 from convcheck.data.reading import Data, reader_of
@@ -19,7 +19,7 @@ from convcheck.plugins import LoadOptions
 from convcheck.run.feeding import Feeding
 from convcheck.run.sources import Model, identify
 from convcheck.run.spec import Spec, parse_specs
-from convcheck.tensors import spell_shape
+from convcheck.tensors import TensorSpec, spell_shape
 
 Location = str | os.PathLike[str]
 
@@ -39,6 +39,18 @@ class Shared(TypedDict, total=False):
     weights: Location | None
     trust_code: bool
     timeout: float
+    training: bool
+    signature: str | None
+    outputs: str | Iterable[str] | None
+
+
+class Judging(Shared, total=False):
+    """Those of the commands that judge outputs."""
+
+    atol: float | None
+    rtol: float | None
+    any_order: str | Iterable[str] | None
+    max_accuracy_drop: float | str | None
 
 
 @dataclass(frozen=True)
@@ -46,26 +58,47 @@ class Job:
     model: Model
     feeding: Feeding
     config: Config
+    rules: Rules
     timeout: float
     notes: tuple[str, ...]
 
 
-def job_of(model: Any, data: Any, shared: Shared) -> Job:
-    for name in shared.keys() - Shared.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument '{name}'.{suggestion(name, Shared.__annotations__)}")
+def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> Job:
+    shared = cast(Judging, arguments)
+    for name in shared.keys() - known.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument '{name}'.{suggestion(name, known.__annotations__)}")
     timeout, weights, config_path = shared.get("timeout", TIMEOUT), _path(shared.get("weights")), shared.get("config")
     if not timeout > 0:
         raise UsageError(f"--timeout cannot be {timeout}. Give a positive number of seconds.")
     if weights is not None:
         require_readable(weights, "--weights")
-    identified = identify(model, LoadOptions(shared.get("trust_code", False), weights))
+    loading = LoadOptions(
+        shared.get("trust_code", False),
+        weights,
+        shared.get("training", False),
+        shared.get("signature"),
+        tuple(spec.name for spec in _inputs(shared) if spec.name),
+        tuple(_names(shared.get("outputs"))),
+    )
+    identified = identify(model, loading)
     config = Config() if config_path is None else read_config(Path(config_path))
     notes = () if config_path is None else (f"settings from {config_path}",)
-    return Job(identified, _feeding(data, shared, config), config, timeout, notes)
+    return Job(identified, _feeding(data, shared, config), config, _rules(config, shared), timeout, notes)
 
 
 def _path(location: Location | None) -> Path | None:
     return None if location is None else Path(location)
+
+
+def _names(given: str | Iterable[str] | None) -> list[str]:
+    return [name for item in ([given] if isinstance(given, str) else given or ()) for name in item.split(",")]
+
+
+def _inputs(shared: Shared) -> list[TensorSpec]:
+    inputs = shared.get("inputs") or ()
+    if isinstance(inputs, Mapping):
+        inputs = [f"{name}:{spell_shape(shape)}" for name, shape in inputs.items()]
+    return [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
 
 
 def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
@@ -73,10 +106,7 @@ def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
     for flag, number, least in (("--samples", samples, 1), ("--batch-size", batch_size, 1), ("--seed", seed, 0)):
         if number is not None and number < least:
             raise UsageError(f"{flag} cannot be {number}. Give {least} or more.")
-    inputs, preprocess = shared.get("inputs") or (), shared.get("preprocess")
-    if isinstance(inputs, Mapping):
-        inputs = [f"{name}:{spell_shape(shape)}" for name, shape in inputs.items()]
-    specs = [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+    specs, preprocess = _inputs(shared), shared.get("preprocess")
     steps = {"preset": preprocess} if isinstance(preprocess, str) else dict(preprocess or {})
     steps = {key: value for key, value in {**steps, "labels": _path(shared.get("labels"))}.items() if value is not None}
     expected = _path(shared.get("expected"))
@@ -91,18 +121,14 @@ def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:
     return list({spec.text: spec for text in texts for spec in parse_specs(text)}.values())
 
 
-def rules_of(
-    config: Config,
-    atol: float | None,
-    rtol: float | None,
-    any_order: str | Iterable[str] | None,
-    max_accuracy_drop: float | str | None,
-) -> Rules:
+def _rules(config: Config, given: Judging) -> Rules:
     """Arguments go before the config, and an output's own tolerance before both."""
-    general = override(Bounds(atol=config.atol, rtol=config.rtol), {"atol": atol, "rtol": rtol})
+    general = override(
+        Bounds(atol=config.atol, rtol=config.rtol), {"atol": given.get("atol"), "rtol": given.get("rtol")}
+    )
     own = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
-    names = any_order.split(",") if isinstance(any_order, str) else any_order or config.any_order
-    task = override(config.task, {"max_accuracy_drop": max_accuracy_drop})
+    names = _names(given.get("any_order")) or config.any_order
+    task = override(config.task, {"max_accuracy_drop": given.get("max_accuracy_drop")})
     return Rules(_tolerance(general), own, tuple(names), Task(**task.model_dump()))
 
 

@@ -36,7 +36,7 @@ def record(
     model: Any, data: Any = None, out: Location = OUT, *, progress: Progress | None = None, **shared: Unpack[Shared]
 ) -> Recording:
     """Run `model` on the samples, and write both into `out`. Only an earlier recording there is replaced."""
-    job, tell = options.job_of(model, data, shared), progress or (lambda _: None)
+    job, tell = options.job_of(model, data, shared, Shared), progress or (lambda _: None)
     with Crew(job.timeout) as crew:
         tell(f"loading {job.model.label}")
         source = OpenSource(job.model, crew)

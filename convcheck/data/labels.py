@@ -12,7 +12,7 @@ from convcheck.files import read_text, require_readable
 _DELIMITERS = "\t;,|"
 _LABEL_TITLES = re.compile(r"label|class|target|category", re.IGNORECASE)
 _LOOKS_LIKE_AN_IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm)\b", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"\+?(\d+)([.,]0*)?")
+_NUMBER = re.compile(r"\+?\d{1,18}([.,]\d*)?(e\+?0?\d)?", re.IGNORECASE | re.ASCII)
 
 
 def read_labels(path: Path, images: Sequence[str]) -> tuple[list[int], list[str]]:
@@ -81,8 +81,13 @@ def _rows(path: Path, index: _Index) -> Iterator[tuple[int, int, str]]:
                 "Write `name label`, or give the table a header with a column `label`."
             )
         begun = True
-        whole = _WHOLE_NUMBER.fullmatch(parsed[1])
-        yield number, parsed[0], str(int(whole[1])) if whole else parsed[1]
+        yield number, parsed[0], _plain(parsed[1])
+
+
+def _plain(label: str) -> str:
+    """`2` for the `2.0` of a spreadsheet and the `2.0e+00` of NumPy."""
+    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
+    return str(int(number)) if number is not None and number.is_integer() else label
 
 
 def _readings(line: str, header: str) -> Iterator[tuple[list[str], list[str]]]:
@@ -111,6 +116,6 @@ def _parse(cells: list[str], titles: list[str], index: _Index) -> tuple[int, str
             others = [cell for c, cell in enumerate(cells) if c != column and cell]
             titled = [cells[c] for c in columns if c != column]
             labels = titled or others
-            numeric = [label for label in titled if _WHOLE_NUMBER.fullmatch(label)]
+            numeric = [label for label in titled if _plain(label).isdecimal()]
             return image, labels[0] if len(labels) == 1 else numeric[0] if len(numeric) == 1 else ""
     return None

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from convcheck.data.sample import Dataset, Sample
 from convcheck.errors import UsageError
+from convcheck.tensors import Tensors
 
 
 def limited(dataset: Dataset, most: int | None) -> Dataset:
@@ -15,6 +16,19 @@ def limited(dataset: Dataset, most: int | None) -> Dataset:
         return dataset
     size = None if dataset.size is None else min(dataset.size, most)
     return dataclasses.replace(dataset, samples=lambda: itertools.islice(dataset.samples(), most), size=size)
+
+
+def only(dataset: Dataset, fits: Callable[[Tensors], bool], note: str) -> Dataset:
+    """`note` is added if a sample is left out."""
+
+    def samples() -> Iterator[Sample]:
+        for sample in dataset.samples():
+            if fits(sample.inputs):
+                yield sample
+            else:
+                dataset.notes[note] = None
+
+    return dataclasses.replace(dataset, samples=samples)
 
 
 def peek(dataset: Dataset) -> tuple[Sample, Dataset]:

@@ -1,82 +1,83 @@
-"""Lowering operators that a backend lacks into those of their ONNX function bodies."""
+"""Lowering the operators that a backend lacks into those that it has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
-import onnx
-import onnx_ir as ir
-
-from convcheck.graph.contributed import contributed_body
+from convcheck.errors import Unsupported
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, Node, schema_of
-from convcheck.graph.origin import Origin
-from convcheck.graph.types import type_proto
+from convcheck.graph.lowering import arithmetic, functions, loops, quantized, recurrent, resize
+from convcheck.graph.lowering.opsets import with_opset
+from convcheck.graph.lowering.rewriter import Rewrite, apply
+from convcheck.graph.model import Graph, Node, all_nodes, bodies
+from convcheck.graph.origin import Origin, describe_reasons
+from convcheck.graph.pin import Evaluate
+from convcheck.graph.precision import SUMS, compute_in_float32
 
-_DOMAIN = "convcheck.lowered"
-_DEEPEST = 4
+_REWRITES: dict[str, Rewrite] = {
+    name: rewrite
+    for family in (arithmetic, loops, quantized, recurrent, resize)
+    for name, rewrite in family.REWRITES.items()
+}
+_DEEPEST = 6
+_PLAINEST_OPSET = 13
 
 
-def lower(graph: Graph, lacks: Callable[[Graph], Mapping[str, str]]) -> tuple[Graph, list[Node]]:
-    """The graph with a body in the place of each lacking node that has one, and the nodes so replaced."""
-    lowered: list[Node] = []
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    nodes: list[Node]
+    """Those that were replaced."""
+    lacking: dict[str, str]
+    """What the backend still lacks."""
+
+    def whole(self) -> Graph:
+        if self.lacking:
+            raise Unsupported("; ".join(describe_reasons(self.graph, self.lacking)))
+        return self.graph
+
+
+def lower(
+    graph: Graph,
+    lacks: Callable[[Graph], Mapping[str, str]],
+    evaluate: Evaluate | None = None,
+    tidy: Callable[[Graph], Graph] = lambda graph: graph,
+) -> Lowered:
+    """Loops are unrolled only with `evaluate`. `tidy` follows each round, and may make more shapes known."""
+    replaced: list[Node] = []
+    lacking = lacks(graph)
     for _ in range(_DEEPEST):
-        lacking = lacks(graph)
-        found = {
-            node.name: (node, body)
-            for node in graph.graph
-            if node.name in lacking and (body := _function_body(node, graph)) is not None
-        }
-        if not found:
+        if not lacking:
             break
-        lowered += [node for node, _ in found.values()]
-        graph = graph.clone()
-        for number, node in enumerate([node for node in graph.graph if node.name in found]):
-            _call_body(node, found[node.name][1], f"body_{number}", graph)
-        graph = finish(graph, lambda _: Origin())
-        graph.opset_imports.pop(_DOMAIN, None)
-    return graph, lowered
+        simpler, nodes = rewrite(graph, lacking, evaluate)
+        if not nodes and graph.opset_imports.get("", _PLAINEST_OPSET) < _PLAINEST_OPSET:
+            newer = with_opset(graph, _PLAINEST_OPSET)
+            if newer is not None and len(lacks(newer)) < len(lacking):
+                simpler, nodes = newer, [node for node in graph.graph if node.name in lacking]
+        if not nodes:
+            break
+        graph, replaced = tidy(simpler), replaced + nodes
+        lacking = lacks(graph)
+    return Lowered(graph, replaced, dict(lacking))
 
 
-def _function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
-    schema = schema_of(node, graph)
-    if node.domain:
-        return contributed_body(node, graph.opset_imports.get("", 1))
-    if schema is None or any(value is not None and value.type is None for value in node.inputs):
-        return None
-    if not node.attributes.keys() <= schema.attributes.keys():  # The body would silently ignore the others.
-        return None
-    opset = graph.opset_imports[node.domain]
-    types = [b"" if value is None else type_proto(value).SerializeToString() for value in node.inputs]
-    plain = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
-    fitted = [v for v in schema.context_dependent_function_opset_versions if v <= opset]  # type: ignore[attr-defined]
-    if plain:
-        data = schema.get_function_with_opset_version(max(plain))  # type: ignore[attr-defined]
-    elif fitted:
-        call = ir.serde.serialize_node(node).SerializeToString()
-        data = schema.get_context_dependent_function_with_opset_version(max(fitted), call, types)  # type: ignore[attr-defined]
-    else:
-        return None
-    if not data:
-        return None
-    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
-    defaults = [attr.default_value for attr in schema.attributes.values() if attr.default_value.name]
-    names = {default.name for default in defaults}
-    body.attribute[:] = [name for name in body.attribute if name not in names]
-    body.attribute_proto.extend(defaults)
-    return body
-
-
-def _call_body(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> None:
-    """Put a call of `body` in the place of `node`. Inlined, its nodes get the node's origin and extend its id."""
-    wanted = {inner: value for inner, value in zip(body.output, node.outputs, strict=False) if value.name}
-    body.domain, body.name, body.output[:] = _DOMAIN, name, list(wanted)
-    for opset in body.opset_import:
-        opset.version = graph.opset_imports.get(opset.domain, opset.version)
-    function = ir.serde.deserialize_function(body)
-    for position, inner in enumerate(function):
-        inner.name = f"{node.name}/{position}"
-    graph.functions[function.identifier()] = function
-    graph.opset_imports[_DOMAIN] = 1
-    call = ir.Node(
-        _DOMAIN, name, node.inputs, node.attributes, num_outputs=len(wanted), metadata_props=node.metadata_props
-    )
-    ir.convenience.replace_nodes_and_values(graph.graph, node, [node], [call], list(wanted.values()), call.outputs)
+def rewrite(graph: Graph, ids: Collection[str], evaluate: Evaluate | None) -> tuple[Graph, list[Node]]:
+    """One step for each of these nodes that has one, and the nodes that had."""
+    # A body rounds after each of its steps, where the operator would have rounded once.
+    simpler, _ = compute_in_float32(graph, lambda node: node.name in ids and node.op_type in SUMS)
+    done = set()
+    # What a loop's body lacks is lowered in a later round, once the loop has been unrolled.
+    inside = {
+        inner for node in all_nodes(simpler) if node.name in ids for body in bodies(node) for inner in body.all_nodes()
+    }
+    for node in [node for node in all_nodes(simpler) if node.name in ids and node not in inside]:
+        own = None if node.domain else _REWRITES.get(node.op_type)
+        if own is not None and apply(own, node, simpler, evaluate):
+            done.add(node.name)
+        elif (body := functions.function_body(node, simpler)) is not None:
+            functions.call_body(node, body, f"body_{len(done)}", simpler)
+            done.add(node.name)
+    if not done:
+        return graph, []
+    simpler = finish(simpler, lambda _: Origin())
+    simpler.opset_imports.pop(functions.DOMAIN, None)
+    return simpler, [node for node in all_nodes(graph) if node.name in done]

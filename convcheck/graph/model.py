@@ -1,5 +1,7 @@
 """The graph's types, and small questions about it."""
 
+import contextlib
+import mmap
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -47,6 +49,14 @@ def constant(value: Value | None) -> Array | None:
     if value is None or value.const_value is None:
         return None
     return value.const_value.numpy()
+
+
+@contextlib.contextmanager
+def borrowed(tensor: ir.TensorProtocol) -> Iterator[Array]:
+    """A weight's contents, to be copied. Pages of its file that stayed mapped would count as this process's memory."""
+    yield tensor.numpy()
+    if isinstance(tensor, ir.ExternalTensor) and tensor.raw is not None:
+        tensor.raw.madvise(mmap.MADV_DONTNEED)
 
 
 def weight_bytes(graph: Graph) -> int:

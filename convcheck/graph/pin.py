@@ -11,7 +11,7 @@ from convcheck.graph.cut import cut
 from convcheck.graph.finish import remove_dead_nodes
 from convcheck.graph.model import Graph, Node, Value, attribute, bodies, constant, name_of, reads, spec_of
 from convcheck.graph.types import infer_node
-from convcheck.tensors import Array, Tensors
+from convcheck.tensors import Array, Tensors, TensorSpec
 
 Evaluate = Callable[[Graph], Tensors]
 """Runs a graph that has no inputs."""
@@ -33,16 +33,31 @@ _NEVER_FOLDED = frozenset(
 _LARGEST_EXPANSION = 1 << 20
 
 
-def pin(graph: Graph, shapes: Mapping[str, tuple[int, ...]], evaluate: Evaluate) -> Graph:
-    """The graph for inputs of `shapes`, with shape arithmetic, constant nodes and constant branches folded."""
+def pin(
+    graph: Graph,
+    shapes: Mapping[str, tuple[int, ...]],
+    evaluate: Evaluate,
+    spares: Callable[[Node], bool] | None = None,
+) -> Graph:
+    """The graph for inputs of `shapes`, with shape arithmetic, constant nodes and constant branches folded.
+
+    An input that is not in `shapes` keeps its dynamic dimensions. A node that `spares` names is not folded.
+    """
     graph = graph.clone()
     top = graph.graph
     was_fixed = all(spec_of(value).fixed_shape is not None for value in top.inputs)
     for value in top.inputs:
-        value.shape = ir.Shape(shapes[name_of(value)])
+        value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
     for node in top:
-        _refresh_shapes(node, graph, trust_declared=was_fixed)
-        if node.domain or (node.op_type == "Identity" and node.outputs[0].is_graph_output()):
+        ranks = {value: len(value.shape) for value in node.outputs if value.shape is not None and not shapes}
+        refresh_shapes(node, graph, trust_declared=was_fixed)
+        for value, rank in ranks.items():
+            value.shape = ir.Shape([None] * rank) if value.shape is None else value.shape
+        if (
+            node.domain
+            or (spares and spares(node))
+            or (node.op_type == "Identity" and node.outputs[0].is_graph_output())
+        ):
             continue
         if node.op_type == "If" and (condition := constant(node.inputs[0])) is not None:
             _take_branch(node, attribute(node, "then_branch" if condition.item() else "else_branch"), top)
@@ -51,14 +66,14 @@ def pin(graph: Graph, shapes: Mapping[str, tuple[int, ...]], evaluate: Evaluate)
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes["to"] = ir.AttrInt64("to", like.value)
-        if (results := _constant_results(node, graph, evaluate)) is not None:
+        if (results := constant_results(node, graph, evaluate)) is not None:
             for value, array in results.items():
                 _replace_by_constant(value, array, top)
     remove_dead_nodes(graph)
     return graph
 
 
-def _refresh_shapes(node: Node, graph: Graph, trust_declared: bool) -> None:
+def refresh_shapes(node: Node, graph: Graph, trust_declared: bool) -> None:
     """Shapes declared in a graph with dynamic inputs may be those of the exporter's example."""
     inferred = infer_node(node, graph)
     for value in node.outputs:
@@ -68,12 +83,17 @@ def _refresh_shapes(node: Node, graph: Graph, trust_declared: bool) -> None:
             value.shape = shape
 
 
-def _constant_results(node: Node, graph: Graph, evaluate: Evaluate) -> dict[Value, Array] | None:
+def constant_results(node: Node, graph: Graph, evaluate: Evaluate) -> dict[Value, Array] | None:
     inputs = reads(node)
     outputs = [value for value in node.outputs if value.name]
-    if node.op_type in ("Shape", "Size") and (shape := spec_of(inputs[0]).fixed_shape) is not None:
-        sizes = shape[attribute(node, "start") : attribute(node, "end")]
-        return {outputs[0]: np.array(sizes if node.op_type == "Shape" else math.prod(sizes), np.int64)}
+    if node.op_type in ("Shape", "Size") and (shape := spec_of(inputs[0]).shape) is not None:
+        sizes = TensorSpec("", shape[attribute(node, "start") : attribute(node, "end")]).fixed_shape
+        if sizes is not None:
+            return {outputs[0]: np.array(sizes if node.op_type == "Shape" else math.prod(sizes), np.int64)}
+    if node.op_type == "Identity" and (array := constant(inputs[0])) is not None:
+        return {outputs[0]: array}
+    if node.op_type == "Transpose" and (array := constant(inputs[0])) is not None:  # A view costs no memory.
+        return {outputs[0]: array.transpose(attribute(node, "perm"))}
     if node.op_type in _NEVER_FOLDED or bodies(node) or any(value.const_value is None for value in inputs):
         return None
     if not all(isinstance(value.type, ir.TensorType) for value in outputs):

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from convcheck.graph.model import Graph
+from convcheck.graph.model import Graph, weight_bytes
 
 LARGEST_MESSAGE = 1 << 30
 """Bytes of weights that go into one message. Protobuf stops at 2 GB."""
@@ -23,6 +23,14 @@ def save(graph: Graph, path: Path) -> None:
         external_data=f"{path.name}.data",
         size_threshold_bytes=_LARGEST_INLINE_TENSOR,
     )
+
+
+def export(graph: Graph, path: Path) -> None:
+    """For the user: one file, unless the weights are too large for that."""
+    if weight_bytes(graph) > LARGEST_MESSAGE:
+        save(graph, path)
+    else:
+        path.write_bytes(to_proto(graph).SerializeToString())
 
 
 def load(path: Path) -> Graph:

@@ -1,27 +1,17 @@
 """A backend inside its worker."""
 
-import dataclasses
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from convcheck.errors import Unsupported, listing
 from convcheck.graph import storage
-from convcheck.graph.lower import lower
-from convcheck.graph.model import Graph
-from convcheck.graph.narrowing import Narrowed, Precision, emulate_tf32, with_precision
-from convcheck.graph.origin import count_operators, describe_reasons
-from convcheck.graph.pin import pin
-from convcheck.plugins import Backend, Build
+from convcheck.plugins import Build
 from convcheck.results import Region
 from convcheck.run import memory
 from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.evaluators import evaluate_constants
+from convcheck.run.preparing import build, prepare
 from convcheck.run.spec import Spec
 from convcheck.tensors import Tensors, TensorSpec, to_array
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +23,8 @@ class Order:
     inputs: tuple[TensorSpec, ...]
     """Empty if the build takes any shape."""
     outputs: tuple[str, ...]
+    folder: Path | None = None
+    """Where to write the regenerated model, which is then loaded from there."""
 
 
 @dataclass(frozen=True)
@@ -51,35 +43,6 @@ class Survey:
 
     lacks: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-
-
-def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> tuple[Backend, Narrowed]:
-    """The graph as the backend needs it, with what was done to it, and the backend set up for the precision."""
-
-    def pinned(graph: Graph) -> Graph:
-        return pin(graph, shapes, evaluate_constants) if backend.needs_fixed_shapes else graph
-
-    graph, lowered = lower(pinned(graph), backend.lacks)
-    notes = [f"lowered to simpler operators, which it has: {count_operators(lowered)}"] * bool(lowered)
-    narrowed = with_precision(pinned(graph) if lowered else graph, precision)
-    graph = narrowed.graph
-    if precision == "tf32" and (native := backend.with_tf32()) is not None:
-        backend = native
-    elif precision == "tf32":
-        graph = emulate_tf32(graph)
-        notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
-    graph = graph if precision == "fp32" else pinned(graph)
-    return backend, Narrowed(graph, (*narrowed.notes, *notes), narrowed.beyond_range)
-
-
-def build(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> Build:
-    backend, prepared = prepare(backend, graph, shapes, precision)
-    if lacking := backend.lacks(prepared.graph):
-        raise Unsupported("; ".join(describe_reasons(prepared.graph, lacking)))
-    built = backend.build(prepared.graph)
-    beyond = f"constants outside the range of {precision}: {listing(prepared.beyond_range, 3)}"
-    fault = beyond if prepared.beyond_range else built.fault
-    return dataclasses.replace(built, notes=(*built.notes, *prepared.notes), fault=fault)
 
 
 class Builder:
@@ -102,10 +65,9 @@ class Builder:
     def survey(self, order: Order) -> Survey:
         if self._backend.source_form is not None:  # Such an importer says what it lacks only by failing.
             return Survey(notes=self._built(order).notes)
-        backend, prepared = prepare(self._backend, storage.load(order.path), _shapes(order), self._precision)
-        lacks = describe_reasons(prepared.graph, backend.lacks(prepared.graph))
+        prepared = prepare(self._backend, storage.load(order.path), _shapes(order), self._precision)
         beyond = (f"outside the range: {constant}" for constant in prepared.beyond_range)
-        return Survey(tuple(lacks), (*backend.remarks(prepared.graph), *prepared.notes, *beyond))
+        return Survey(prepared.lacks, (*prepared.backend.remarks(prepared.graph), *prepared.notes, *beyond))
 
     def _built(self, order: Order) -> Build:
         """Builds for other shapes are kept while they fit, since lengths of sentences come round again."""
@@ -118,7 +80,7 @@ class Builder:
     def _build(self, order: Order) -> Build:
         if self._backend.source_form is not None:
             return self._backend.build_from_source(order.path, [spec.name for spec in order.inputs], order.outputs)
-        return build(self._backend, storage.load(order.path), _shapes(order), self._precision)
+        return build(self._backend, storage.load(order.path), _shapes(order), self._precision, order.folder)
 
 
 def _shapes(order: Order) -> dict[str, tuple[int, ...]]:

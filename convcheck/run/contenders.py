@@ -110,6 +110,8 @@ class BackendContender(Contender):
         self.spec, self.backend = spec, backend
         self.simulated = isinstance(backend, Offload) and backend.simulate
         self.libraries = backend.library_names()
+        self.folder: Path | None = None
+        """Where it writes the model, for `convert`."""
         self._order: Order | None = None
         self._started: Future[None] | None = None
 
@@ -157,7 +159,7 @@ class BackendContender(Contender):
             self.wait_for_start()  # That it is unavailable comes first.
             raise made
         shapes = specs_of(inputs) if form or self.backend.needs_fixed_shapes else ()
-        return Order(made if isinstance(made, Path) else made.path, shapes, outputs if form else ())
+        return Order(made if isinstance(made, Path) else made.path, shapes, outputs if form else (), self.folder)
 
 
 class PortContender(Contender):

@@ -7,7 +7,6 @@ from typing import ClassVar
 from convcheck.errors import Unsupported
 from convcheck.graph.lower import lower
 from convcheck.graph.model import Graph, notes_of
-from convcheck.graph.origin import describe_reasons
 from convcheck.plugins import Backend, Build
 from convcheck.run import registry
 from convcheck.tensors import Tensors
@@ -22,10 +21,7 @@ def first() -> Backend:
 def build_second(graph: Graph) -> tuple[str, Build]:
     """Also gives the name of the backend that built it."""
     evaluator: Backend = registry.role("second-evaluator")()
-    graph, _ = lower(graph, evaluator.lacks)
-    if lacking := evaluator.lacks(graph):
-        raise Unsupported("; ".join(describe_reasons(graph, lacking)))
-    return registry.backend_in_role("second-evaluator"), evaluator.build(graph)
+    return registry.backend_in_role("second-evaluator"), evaluator.build(lower(graph, evaluator.lacks).whole())
 
 
 def build_plain(graph: Graph) -> Build:

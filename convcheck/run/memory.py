@@ -7,6 +7,7 @@ import psutil
 
 _FRAMEWORK_BYTES = 600 << 20
 _COPIES_OF_WEIGHTS = 3
+_MOST_SIDE_BY_SIDE = 10 << 30
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -28,5 +29,5 @@ def is_over_its_share() -> bool:
 
 
 def checks_at_once(weight_bytes: int) -> int:
-    """Within half of the memory: the source and the envelope, whose weights are float64, need the rest."""
-    return max(1, total_bytes() // 2 // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))
+    """Within half of the memory, since the source and the envelope need the rest. A large model's go in turn."""
+    return max(1, min(total_bytes() // 2, _MOST_SIDE_BY_SIDE) // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))

@@ -1,17 +1,18 @@
 """An accelerator as a backend: regions on its engines, and the rest in the host module."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar, Self
 
 from convcheck.errors import Failed, counted
-from convcheck.graph.model import Graph, name_of
+from convcheck.graph.model import Graph, name_of, reads, spec_of
 from convcheck.graph.origin import describe_reasons
 from convcheck.graph.partition import Partition, partition
-from convcheck.plugins import Accelerator, Backend, Build, Host
+from convcheck.plugins import Accelerator, Backend, Build, Host, RegionCall, Runner
 from convcheck.results import Region
-from convcheck.run import evaluators, registry
+from convcheck.run import bundle, evaluators, registry
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Offload(Backend):
     def library_names(self) -> tuple[str, ...]:
         engine = evaluators.first() if self.simulate else self.accelerator
         return (*engine.library_names(), *self._host.library_names())
+
+    @property
+    def newest_opset(self) -> int | None:
+        return self.accelerator.newest_opset
 
     def with_tf32(self) -> Self | None:
         accelerator = None if self.simulate else self.accelerator.with_tf32()
@@ -55,23 +60,43 @@ class Offload(Backend):
         return _summary(graph, partition(graph, self.accelerator.declines))
 
     def build(self, graph: Graph) -> Build:
+        split = self._split(graph)
+        builds = {
+            name: evaluators.build_plain(part) if self.simulate else Build(self.accelerator.build_region(part))
+            for name, part in split.regions.items()
+        }
+        calls = {}
+        for name, build in builds.items():
+            node = split.host.graph.node(name)
+            calls[name] = RegionCall(tuple(map(spec_of, reads(node))), tuple(map(spec_of, node.outputs)), build.run)
+        host = self._host.build(split.host, calls)
+        return self._described(graph, split, host.run, [note for b in (*builds.values(), host) for note in b.notes])
+
+    def file_names(self) -> tuple[str, ...]:
+        return bundle.MANIFEST, bundle.REGIONS, *self._host.host_files
+
+    def write(self, graph: Graph, folder: Path) -> Build:
+        split = self._split(graph)
+        notes = bundle.write_bundle(split, self.name, None if self.simulate else self.accelerator, self._host, folder)
+        return self._described(graph, split, self.open(folder), notes)
+
+    def open(self, folder: Path) -> Runner:
+        return bundle.open_bundle(folder, None if self.simulate else self.accelerator)
+
+    def _split(self, graph: Graph) -> Partition:
         split = partition(graph, self.accelerator.declines)
-        regions = tuple(Region(self.name, tuple(map(name_of, part.graph))) for part in split.regions.values())
-        notes = list(_summary(graph, split))
         if self.require_full and split.declined:
-            raise Failed(f"require-full, but only {'; '.join(notes)}", regions)
-        if self.simulate:
-            builds = {name: evaluators.build_plain(part) for name, part in split.regions.items()}
-            engines = {name: build.run for name, build in builds.items()}
-            notes.insert(0, f"the regions were simulated on the CPU, so none of {self.name}'s kernels was checked")
-            notes += [note for build in builds.values() for note in build.notes]
-        else:
-            engines = {name: self.accelerator.build_region(part) for name, part in split.regions.items()}
-        host = self._host.build(split.host, engines)
-        idle = (
-            None if regions else f"nothing was offloaded: {self.name} takes none of the nodes, so the host ran them all"
-        )
-        return Build(host.run, (*notes, *host.notes), regions, idle)
+            raise Failed(f"require-full, but only {'; '.join(_summary(graph, split))}", self._regions(split))
+        return split
+
+    def _regions(self, split: Partition) -> tuple[Region, ...]:
+        return tuple(Region(self.name, tuple(map(name_of, part.graph))) for part in split.regions.values())
+
+    def _described(self, graph: Graph, split: Partition, run: Runner, notes: Sequence[str]) -> Build:
+        simulated = f"the regions were simulated on the CPU, so none of {self.name}'s kernels was checked"
+        idle = f"nothing was offloaded: {self.name} takes none of the nodes, so the host ran them all"
+        notes = (*[simulated] * self.simulate, *_summary(graph, split), *notes)
+        return Build(run, notes, self._regions(split), None if split.regions else idle)
 
 
 def _summary(graph: Graph, split: Partition) -> tuple[str, ...]:

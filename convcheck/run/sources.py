@@ -18,6 +18,12 @@ from convcheck.run.user_code import call_user_code, load_object, split_reference
 from convcheck.run.worker import SLOWEST_START, Worker
 from convcheck.tensors import Tensors, TensorSpec
 
+_SPECIAL_OPTIONS = {
+    "training": ("--training", "a torch nn.Module"),
+    "signature": ("--signature", "a SavedModel"),
+    "outputs": ("--output", "a frozen GraphDef"),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
@@ -124,6 +130,9 @@ class OpenSource:
         except Crashed as error:
             raise UsageError(f"cannot load {self.label}: {error}. Check that its own framework loads it.") from error
         description: Description = self._call("describe", doing="starting")
+        for option, (flag, kinds) in _SPECIAL_OPTIONS.items():
+            if getattr(self._model.options, option) and option not in description.took:
+                raise UsageError(f"{flag} is for {kinds}, and {self.label} is none ({description.kind}). Leave it out.")
         self._description = description
         return description
 

@@ -25,7 +25,9 @@ class TorchFrontend:
         from . import loading
 
         if isinstance(model, Path):
-            return loading.from_file(model, options)
-        if isinstance(model, str):
-            return loading.from_torchvision(model.removeprefix(TORCHVISION), options)
-        return loading.from_live(model, options, example)
+            source = loading.from_file(model, options)
+        elif isinstance(model, str):
+            source = loading.from_torchvision(model.removeprefix(TORCHVISION), options)
+        else:
+            source = loading.from_live(model, options, example)
+        return loading.with_options(source, options)

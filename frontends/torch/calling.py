@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 from convcheck.errors import UsageError, brief
 from convcheck.tensors import BFLOAT16, Array, Tensors, TensorSpec, to_array
 
+from .caches import closed, opened
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MOST_UNNAMED_INPUTS = 16
@@ -84,9 +86,10 @@ def _by_example(signature: inspect.Signature, example: object) -> Calling:
         bound = signature.bind(*(args if isinstance(args, tuple | list) else [args]), **kwargs)
     except TypeError as error:
         raise UsageError(f"the example inputs do not fit forward{signature}: {brief(error)}.") from error
-    paths, structure = pytree.tree_flatten_with_path(dict(bound.arguments))
+    paths, structure = pytree.tree_flatten_with_path(opened(dict(bound.arguments)))
+    keywords = {pytree.MappingKey(p.name) for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD}
     names = [
-        ".".join(str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", "")))) for key in path)
+        ".".join(str(getattr(k, "key", getattr(k, "idx", getattr(k, "name", "")))) for k in path[path[0] in keywords :])
         if isinstance(leaf, torch.Tensor | np.ndarray)
         else None
         for path, leaf in paths
@@ -95,7 +98,9 @@ def _by_example(signature: inspect.Signature, example: object) -> Calling:
 
     def bind(tensors: Mapping[str, torch.Tensor]) -> Arguments:
         leaves = [tensors[name] if name else leaf for name, (_, leaf) in zip(names, paths, strict=True)]
-        call = inspect.BoundArguments(signature, pytree.tree_unflatten(leaves, structure))
+        call = inspect.BoundArguments(
+            signature, closed(pytree.tree_unflatten(leaves, structure), dict(bound.arguments))
+        )
         return call.args, call.kwargs
 
     return Calling(tuple(TensorSpec(name, None, array.dtype.name) for name, array in arrays.items()), bind, arrays)

@@ -18,6 +18,7 @@ from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, add_note, name_of
 from convcheck.tensors import leaf_paths
 
+from .caches import opened
 from .calling import Calling
 from .origins import WRAPPED, exported_origin, traced_origin
 
@@ -44,7 +45,7 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self._bind(dict(zip(self.inputs, tensors, strict=True)))
-        leaves = [leaf for _, leaf in leaf_paths(self.wrapped(*args, **kwargs))]
+        leaves = [leaf for _, leaf in leaf_paths(opened(self.wrapped(*args, **kwargs)))]
         return tuple(leaf if isinstance(leaf, torch.Tensor) else torch.as_tensor(leaf) for leaf in leaves)
 
 
@@ -69,7 +70,11 @@ def to_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.Ex
 
 
 def to_graph(
-    flat: Flat, tensors: tuple[torch.Tensor, ...], outputs: list[str], program: torch.export.ExportedProgram | None
+    flat: Flat,
+    tensors: tuple[torch.Tensor, ...],
+    outputs: list[str],
+    program: torch.export.ExportedProgram | None,
+    any_batch: bool,
 ) -> Graph:
     if isinstance(flat.wrapped, torch.jit.ScriptModule):
         try:
@@ -80,6 +85,9 @@ def to_graph(
         # Exported directly, it keeps its dynamic dimensions. That fails if it returns Python constants.
         with contextlib.suppress(torch.onnx.OnnxExporterError, ValueError):
             return _by_export(program, (), flat.inputs, outputs)
+    if any_batch and program is None:
+        with contextlib.suppress(Exception):  # The model may tie its batch to other sizes in any way.
+            return _by_export(_with_any_batch(flat, tensors), (), flat.inputs, outputs)
     try:
         return _by_export(flat, tensors, flat.inputs, outputs)
     except Exception as error:
@@ -90,6 +98,15 @@ def to_graph(
         raise Unsupported(f"torch cannot export the model to ONNX: {refusal}") from error
     add_note(graph, f"the graph is a trace, which keeps one path through the code, because of {refusal}")
     return graph
+
+
+def _with_any_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """torch.export takes a size of 1 to be fixed, so a single row is doubled."""
+    rows = len(tensors[0])
+    batched = [tensor.dim() > 0 and len(tensor) == rows for tensor in tensors]
+    examples = tuple(torch.cat([t, t]) if b and rows == 1 else t for t, b in zip(tensors, batched, strict=True))
+    batch = torch.export.Dim("batch")
+    return torch.export.export(flat, examples, dynamic_shapes=(tuple({0: batch} if b else None for b in batched),))
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -1,5 +1,6 @@
 """From each form of a torch model to a source."""
 
+import dataclasses
 import io
 import zipfile
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from .vetting import vet_program, vet_torchscript
 from .weights import apply_weights, find_state_dict, read_weights
 
 _EVAL_NOTE = "the model was in training mode; it is compared in eval mode"
+_TRAINING_NOTE = "BatchNorm uses the statistics of each batch; dropout stays off, since its noise cannot be matched"
 _ONLY_WEIGHTS = (
     "{path} holds weights but no model. Name the architecture too, as in: "
     "convcheck compare torchvision:NAME --weights {path} (or file.py:function in place of torchvision:NAME)."
@@ -76,6 +78,11 @@ def from_live(model: Any, options: LoadOptions, example: object) -> TorchSource:
         buffer.seek(0)
         return _from_script(torch.jit.load(buffer), example, buffer)
     return _from_module(model, "nn.Module", example)
+
+
+def with_options(source: TorchSource, options: LoadOptions) -> TorchSource:
+    notes = (*(note for note in source.notes if note != _EVAL_NOTE), _TRAINING_NOTE)
+    return dataclasses.replace(source, options=options, notes=notes if options.training else source.notes)
 
 
 def _find_module(loaded: Any, path: Path) -> tuple[nn.Module, str]:

@@ -7,13 +7,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 _EVAL_VALUES = {"train": False, "training": False, "dropout_p": 0.0}
 
 
 @contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, after which the module has the modes and the buffers that it had."""
+def evaluating(module: nn.Module, batch_statistics: bool = False) -> Iterator[None]:
+    """Eval mode, after which the module has the modes and the buffers that it had.
+
+    With `batch_statistics` BatchNorm is in training mode, but keeps no running ones.
+    """
+    norms = {n: n.track_running_stats for n in module.modules() if batch_statistics and isinstance(n, _BatchNorm)}
     modes = {layer: layer.training for layer in module.modules() if hasattr(layer, "training")}
     buffers = [
         (layer, name, buffer, buffer.clone())
@@ -27,8 +32,12 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         for layer in modes:
             layer.training = False
+        for norm in norms:
+            norm.training, norm.track_running_stats = True, False
         yield
     finally:
+        for norm, tracks in norms.items():
+            norm.track_running_stats = tracks
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for layer, training in modes.items():
             layer.training = training

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,14 +10,18 @@ from torch import nn
 
 from convcheck.errors import Unsupported, UsageError, brief
 from convcheck.graph.model import Graph
-from convcheck.plugins import Description, Source
+from convcheck.graph.weights import mark_trained
+from convcheck.plugins import Description, LoadOptions, Source
 from convcheck.tensors import Tensors, named_leaves, to_array
 
 from . import exporting
+from .caches import opened
 from .calling import Calling, dtype_name, to_tensor
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
 from .modes import evaluating
+
+_ROWS_FOR_STATISTICS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class TorchSource(Source):
     notes: tuple[str, ...] = ()
     program: torch.export.ExportedProgram | None = None
     traced: Guess | None = None
+    options: LoadOptions = LoadOptions()  # noqa: RUF009  (it is frozen)
 
     def describe(self) -> Description:
         return Description(
@@ -38,6 +43,7 @@ class TorchSource(Source):
             declared=self.traced,
             float_dtype=dtype_name(self._first_weight.dtype),
             notes=self.notes,
+            took=() if self.program or isinstance(self.module, torch.jit.ScriptModule) else ("training",),
             libraries=("torch", "torchvision", "onnxscript"),
         )
 
@@ -45,12 +51,14 @@ class TorchSource(Source):
         return fingerprint(self.module)
 
     def guess_inputs(self) -> Sequence[Guess]:
-        return guess_inputs(self.module, self.calling.inputs, dtype_name(self._first_weight.dtype))
+        guesses = guess_inputs(self.module, self.calling.inputs, dtype_name(self._first_weight.dtype))
+        rows = _ROWS_FOR_STATISTICS if self.options.training else 1
+        return [tuple(replace(spec, shape=(rows, *(spec.shape or ())[1:])) for spec in guess) for guess in guesses]
 
     def run(self, inputs: Tensors) -> Tensors:
         args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
-        with evaluating(self.module), torch.no_grad():
-            leaves = named_leaves(self.module(*args, **kwargs), taken=inputs)
+        with evaluating(self.module, self.options.training), torch.no_grad():
+            leaves = named_leaves(opened(self.module(*args, **kwargs)), taken=inputs)
             for name, leaf in leaves.items():
                 if not isinstance(leaf, torch.Tensor | int | float):
                     raise UsageError(
@@ -62,15 +70,17 @@ class TorchSource(Source):
     def translate(self, inputs: Tensors) -> Graph:
         outputs = list(self.run(inputs))
         flat = exporting.Flat(self.module, self.calling, list(inputs))
-        with evaluating(self.module), exporting.quietly():
-            return exporting.to_graph(flat, self._tensors(inputs), outputs, self.program)
+        with evaluating(self.module, self.options.training), exporting.quietly():
+            graph = exporting.to_graph(flat, self._tensors(inputs), outputs, self.program, self.options.any_batch)
+        mark_trained(graph, {name for name, _ in self.module.named_parameters(remove_duplicate=False)})
+        return graph
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         if form != "torch.export":
             return super().export(form, inputs, path)
         flat = exporting.Flat(self.module, self.calling, list(inputs))
         try:
-            with evaluating(self.module), exporting.quietly(), path.open("wb") as file:
+            with evaluating(self.module, self.options.training), exporting.quietly(), path.open("wb") as file:
                 torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)
         except Exception as error:
             raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error

@@ -8,7 +8,7 @@ from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from convcheck.run import evaluators
 from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.building import build
+from convcheck.run.preparing import build
 from convcheck.run.spec import parse_spec
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .layout import flatten
+from .normalization import at_least_float32
 from .table import operator
 
 
@@ -60,6 +61,14 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
+@operator("GeGLU")
+def geglu(gate: Tensor, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    # F.gelu adds erf to 1, which loses the negative tail that `x` may scale up.
+    wide = at_least_float32(gate)
+    exact = 0.5 * wide * torch.erfc(-wide * 0.5**0.5)
+    return (exact if approximate == "none" else F.gelu(wide, approximate="tanh")).to(x.dtype) * x
+
+
 @operator("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return torch.clamp(alpha * x + beta, 0, 1)
@@ -102,7 +111,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 @operator("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return torch.log_softmax(x, axis)
+    # torch.log_softmax rounds the sum to 1 before its logarithm, which loses a log-probability near 0.
+    top, place = x.max(axis, keepdim=True)
+    shifted = at_least_float32(x) - top
+    return (shifted - shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True).log1p()).to(x.dtype)
 
 
 @operator("Hardmax", since=13)

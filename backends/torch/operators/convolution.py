@@ -154,8 +154,10 @@ def average_pool(
     ceil_mode = ceil_mode and auto_pad == "NOTSET"
     wide = torch.promote_types(x.dtype, torch.float32)
     sums = windows(x, kernel_shape, geometry, ceil_mode, 0, 0).sum(-1, dtype=wide)
-    ones = torch.ones(1, 1, *x.shape[2:])
-    return (sums / windows(ones, kernel_shape, geometry, ceil_mode, int(count_include_pad), 0).sum(-1)).to(x.dtype)
+    counted = windows(torch.ones(1, 1, *x.shape[2:]), kernel_shape, geometry, ceil_mode, int(count_include_pad), 0)
+    if count_include_pad and max(geometry[2]) > 1 and not counted.all():
+        raise NotImplementedError("ONNX and its runtimes disagree on what a dilated window counts beyond the padding")
+    return (sums / counted.sum(-1)).to(x.dtype)
 
 
 @operator("LpPool", since=2)

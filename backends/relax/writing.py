@@ -1,0 +1,101 @@
+"""A Relax module as files: TVMScript, its weights, and the library that is compiled from those two."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+from safetensors.numpy import save_file
+from tvm import relax
+
+from convcheck.codegen.loading import run_source
+from convcheck.codegen.spelling import Names, formatted, literal
+from convcheck.tensors import Tensors, TensorSpec
+
+_MODULE = '''"""The model as TVMScript. `load()` gives it with its weights bound. Written by convcheck."""
+
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (NumPy learns bfloat16 from it)
+import tvm
+from safetensors.numpy import load_file
+{script}
+
+
+def load(path: str | Path = Path(__file__).with_suffix(".safetensors")) -> tvm.IRModule:
+    weights = {{name: tvm.runtime.tensor(array) for name, array in load_file(path).items()}}
+    return tvm.relax.transform.BindParams("main", weights)(Module)
+'''
+_RUN = '''"""Run {library}: python run.py [INPUTS.npz [OUTPUTS.npz]]. Without a file, the inputs are ones."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import relax
+
+INPUTS = {inputs}
+OUTPUTS = {outputs}
+
+if __name__ == "__main__":
+    given = np.load(sys.argv[1]) if sys.argv[1:] else {{name: np.ones(shape) for name, (shape, _) in INPUTS.items()}}
+    library = tvm.runtime.load_module(str(Path(__file__).resolve().with_name("{library}")))
+    main = relax.VirtualMachine(library, tvm.cpu())["main"]
+    results = main(*(tvm.runtime.tensor(given[name].astype(dtype)) for name, (_, dtype) in INPUTS.items()))
+    outputs = {{name: y.numpy() for name, y in zip(OUTPUTS, results if len(OUTPUTS) > 1 else [results])}}
+    for name, y in outputs.items():
+        print(repr(name), y.shape, y.dtype, y.ravel()[:4])
+    if sys.argv[2:]:
+        np.savez(sys.argv[2], **outputs)
+'''
+
+
+def write_script(module: tvm.IRModule, names: Mapping[Any, str], path: Path) -> None:
+    """`names` holds those of the module's constants that were the graph's weights."""
+    lifter = _Lifter(module, names)
+    module = module.clone()
+    module["main"] = lifter.lifted(module["main"])
+    lines = (line.removeprefix("# ") if line.startswith("# from ") else line for line in module.script().splitlines())
+    path.write_text(formatted(_MODULE.format(script="\n".join(lines))))
+    save_file(lifter.weights, path.with_suffix(".safetensors"))
+
+
+def open_script(path: Path) -> tvm.IRModule:
+    return run_source(path).load()
+
+
+def write_library(script: Path, compile_module: Callable[[tvm.IRModule], Any], library: Path) -> None:
+    """From the files, so that checking the library checks them too."""
+    compile_module(open_script(script)).export_library(str(library))
+
+
+def write_runner(path: Path, library: str, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> None:
+    table = ", ".join(f"{literal(spec.name)}: {literal((spec.shape, spec.dtype))}" for spec in inputs)
+    path.write_text(formatted(_RUN.format(library=library, inputs=f"{{{table}}}", outputs=literal(list(outputs)))))
+
+
+@relax.expr_functor.mutator
+class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
+    """TVMScript prints only scalar constants, so the others become parameters."""
+
+    def __init__(self, module: tvm.IRModule, names: Mapping[Any, str]) -> None:
+        super().__init__(module)
+        self._names, self._taken = names, Names(["R", "T", "I", "cls", *(p.name for p in module["main"].params)])
+        self._parameters: dict[Any, relax.Var] = {}
+        self.weights: Tensors = {}
+
+    def lifted(self, main: relax.Function) -> relax.Function:
+        body = self.visit_expr(main).body
+        parameters = [*main.params, *self._parameters.values()]
+        return relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
+
+    def visit_constant_(self, constant: relax.Constant) -> relax.Expr:
+        array = constant.data.numpy()
+        # A float is printed with too few digits to come back the same.
+        if not array.ndim and array.dtype.kind in "fiub" and abs(float(array)) < 1e6 and array * 16 % 1 == 0:
+            return constant
+        if constant not in self._parameters:
+            name = self._taken.fresh(self._names.get(constant, "constant").removesuffix("/folded"))
+            self._parameters[constant], self.weights[name] = relax.Var(name, constant.ty), array
+        return self._parameters[constant]

@@ -1,0 +1,141 @@
+"""One comparison from start to end, as the commands that judge outputs share it."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from convcheck.commands import lineup
+from convcheck.commands.options import Job
+from convcheck.data.streams import only, spooled
+from convcheck.errors import Crashed
+from convcheck.graph.decisions import detection_outputs
+from convcheck.graph.model import Graph
+from convcheck.judge.gauge import Gauge
+from convcheck.judge.tally import Tally
+from convcheck.judge.verdict import Circumstances, conclude
+from convcheck.results import Check, Report
+from convcheck.run import memory, registry
+from convcheck.run.checkpoint import Checkpoint
+from convcheck.run.comparison import Comparison, Progress
+from convcheck.run.contenders import BackendContender, Contender
+from convcheck.run.crew import Crew
+from convcheck.run.envelopes import Envelopes
+from convcheck.run.feeding import choose_samples
+from convcheck.run.reference import Reference
+from convcheck.run.sources import OpenSource
+from convcheck.run.stopwatch import Stopwatch
+from convcheck.run.translations import Translation, Translations
+from convcheck.tensors import Tensors, specs_of
+
+
+class Session:
+    """Making one loads the model and finds its samples, while the backends import their frameworks."""
+
+    def __init__(
+        self, crew: Crew, job: Job, contenders: list[Contender], renamed: dict[str, str], progress: Progress | None
+    ) -> None:
+        rules, tell = job.rules, progress or (lambda _: None)
+        self._crew, self._job, self._tell, self._stopwatch = crew, job, tell, Stopwatch()
+        tell(f"loading {job.model.label}")
+        self._source = OpenSource(job.model, crew)
+        self._translations = Translations(self._source, crew.scratch)
+        for contender in contenders[: memory.checks_at_once(0)]:
+            contender.start(crew)
+        envelopes = Envelopes(crew, self._translations)
+        if rules.tolerance is None:
+            envelopes.start()
+        with self._stopwatch.timing("load"):
+            self._source.load()
+        self._stand_ins = lineup.add_simulations(contenders, crew)
+        tell("translating it")
+        with self._stopwatch.timing("translate"):
+            self._first, self._dataset = choose_samples(job.feeding, self._source, self._translations)
+            self._reference = Reference(self._source, self._first, self._dataset, renamed)
+            rules.check_names(self._reference.first)
+            needs_graph = rules.tolerance is None or any(isinstance(c, BackendContender) for c in contenders)
+            made = self._translations.graph_for(self._first.inputs) if needs_graph else None
+        lineup.check_map(renamed, [*self._first.inputs, *self._reference.first])
+        self._graph: Graph | None = made.graph if isinstance(made, Translation) else None
+        if not rules.any_order and self._graph is not None:
+            rules = dataclasses.replace(rules, any_order=self._detections(self._graph))
+        self._rules, self._renamed = rules, renamed
+        gauges = {
+            c.precision: Gauge(functools.partial(envelopes.make, c.precision), rules, c.precision) for c in contenders
+        }
+        self._tallies = {contender: Tally(gauges[contender.precision]) for contender in contenders}
+
+    def keep_to_one_build(self, needs_fixed_shapes: bool) -> None:
+        """Leave out the samples that what is built for the first one cannot take."""
+        made, shapes = self._translations.graph_for(self._first.inputs), specs_of(self._first.inputs)
+
+        def fits(inputs: Tensors) -> bool:
+            return specs_of(inputs) == shapes or (
+                isinstance(made, Translation) and not needs_fixed_shapes and made.takes(inputs)
+            )
+
+        self._dataset = only(
+            self._dataset,
+            fits,
+            f"the model is written for {' '.join(map(str, shapes))}, so samples that it cannot take were left out",
+        )
+
+    def finish(self, out: Path | None, resume: bool) -> Report:
+        self._checkpoint = Checkpoint(out, self._identity() if out else {}, self._tallies)
+        notes = [self._checkpoint.restore()] if resume else []
+        turns = lineup.in_turns(list(self._tallies), self._graph)
+        dataset = spooled(self._dataset, self._crew.scratch / "samples") if len(turns) > 1 else self._dataset
+        comparison = Comparison(
+            self._crew,
+            self._reference,
+            self._translations,
+            self._tallies,
+            self._checkpoint,
+            self._stopwatch,
+            self._tell,
+        )
+        for turn in turns:
+            comparison.run(dataset, turn)
+        source = self._source.description
+        notes += [f"rows of {', '.join(self._rules.any_order)} are matched in any order"] * bool(self._rules.any_order)
+        return Report(
+            model=self._job.model.label,
+            kind=source.kind,
+            reference=self._reference.name,
+            data=dataset.description,
+            inputs=tuple(str(spec) for spec in specs_of(self._first.inputs)),
+            checks=tuple(self._check(contender) for contender in self._tallies),
+            notes=(*self._job.notes, *source.notes, *dataset.notes, *self._reference.notes, *notes),
+            durations_s=self._stopwatch.seconds | {"total": self._stopwatch.elapsed},
+            versions=registry.run_versions([*source.libraries, *(name for c in self._tallies for name in c.libraries)]),
+            log=self._crew.log_tail(),
+        )
+
+    def tidy_up(self) -> None:
+        """A check that crashed part of the way can still be resumed."""
+        if any(isinstance(c.stopped, Crashed) and tally.samples for c, tally in self._tallies.items()):
+            self._checkpoint.save(now=True)
+        else:
+            self._checkpoint.discard()
+
+    def _detections(self, graph: Graph) -> tuple[str, ...]:
+        """Not a count of them, which has no rows to move."""
+        outputs = {name: y for name, y in self._reference.first.items() if name in detection_outputs(graph) and y.ndim}
+        is_batched = all(y.shape[0] == 1 for y in outputs.values()) and any(y.ndim > 2 for y in outputs.values())
+        return tuple(name for name, y in outputs.items() if y.ndim > is_batched)
+
+    def _identity(self) -> dict[str, str]:
+        return {
+            "library versions": str(registry.run_versions(name for c in self._tallies for name in c.libraries)),
+            "model weights": str(self._source.fingerprint()),
+            "checks": str([contender.identity() for contender in self._tallies]),
+            "rules": str((self._rules, self._renamed)),
+        }
+
+    def _check(self, contender: Contender) -> Check:
+        facts, doubt = contender.history.facts, None
+        stand_in = None if self._reference.is_stored else self._source.description.stand_in
+        if isinstance(contender, BackendContender) and contender.spec.name == stand_in:
+            doubt = "this backend computed the reference too, so it was compared with itself"
+        known = Circumstances(contender.stopped, facts.fault, doubt or facts.proves_nothing, self._reference.unsteady)
+        check = conclude(contender.blank_check(), self._tallies[contender], known)
+        return lineup.point_to_stand_in(check, self._stand_ins.get(contender.name))

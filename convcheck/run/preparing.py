@@ -1,0 +1,84 @@
+"""The passes between the translation and a backend's build."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from convcheck.errors import Unsupported, listing
+from convcheck.graph.lower import lower
+from convcheck.graph.lowering.opsets import with_opset
+from convcheck.graph.model import Graph, all_nodes, name_of
+from convcheck.graph.narrowing import Precision, emulate_tf32, with_precision
+from convcheck.graph.origin import count_operators, describe_reasons
+from convcheck.graph.pin import pin
+from convcheck.plugins import Backend, Build
+from convcheck.run.evaluators import evaluate_constants
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    backend: Backend
+    """Set up for the precision."""
+    graph: Graph
+    precision: Precision
+    notes: tuple[str, ...]
+    lacks: tuple[str, ...]
+    beyond_range: tuple[str, ...]
+
+    def whole(self) -> Graph:
+        if self.lacks:
+            raise Unsupported("; ".join(self.lacks))
+        return self.graph
+
+    def annotated(self, built: Build) -> Build:
+        """With what the passes have to say."""
+        beyond = f"constants outside the range of {self.precision}: {listing(self.beyond_range, 3)}"
+        fault = beyond if self.beyond_range else built.fault
+        return dataclasses.replace(built, notes=(*built.notes, *self.notes), fault=fault)
+
+
+def build(
+    backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32", folder: Path | None = None
+) -> Build:
+    prepared = prepare(backend, graph, shapes, precision)
+    backend, graph = prepared.backend, prepared.whole()
+    return prepared.annotated(backend.build(graph) if folder is None else backend.write(graph, folder))
+
+
+def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> Prepared:
+    def pinned(graph: Graph) -> Graph:
+        return pin(graph, shapes, evaluate_constants) if backend.needs_fixed_shapes else graph
+
+    graph, notes = _within_opset(pinned(graph), backend.newest_opset)
+    lowered = lower(graph, backend.lacks, evaluate_constants, pinned)
+    notes += [f"lowered to simpler operators, which it has: {count_operators(lowered.nodes)}"] * bool(lowered.nodes)
+    lacks = tuple(describe_reasons(lowered.graph, lowered.lacking))
+    narrowed = with_precision(lowered.graph, precision)
+    graph = narrowed.graph
+    if precision == "tf32" and (native := backend.with_tf32()) is not None:
+        backend = native
+    elif precision == "tf32":
+        graph = emulate_tf32(graph)
+        notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
+    graph = graph if precision == "fp32" else pinned(graph)
+    return Prepared(backend, graph, precision, (*narrowed.notes, *notes), lacks, narrowed.beyond_range)
+
+
+def _within_opset(graph: Graph, newest: int | None) -> tuple[Graph, list[str]]:
+    """A graph that cannot be converted is left for the backend to refuse."""
+    own = graph.opset_imports.get("", 1)
+    if newest is None or own <= newest:
+        return graph, []
+
+    def too_new(graph: Graph) -> dict[str, str]:
+        return {name_of(n): "" for n in all_nodes(graph) if not n.domain and not onnx.defs.has(n.op_type, newest, "")}
+
+    older = with_opset(lower(graph, too_new, evaluate_constants).graph, newest)
+    return (
+        (graph, []) if older is None else (older, [f"converted from opset {own} to {newest}, the newest that it reads"])
+    )

@@ -1,0 +1,67 @@
+"""A .tflite file as a source. LiteRT runs it, with its built-in kernels and no delegate."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from convcheck.errors import Unsupported, UsageError, brief, listing
+from convcheck.graph.model import Graph
+from convcheck.plugins import Description, Source
+from convcheck.tensors import Tensors, TensorSpec
+
+from .translating import from_tflite
+
+
+class LiteSource(Source):
+    def __init__(self, path: Path, signature: str | None) -> None:
+        self._path = path
+        try:
+            resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            self._interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+            self._interpreter.allocate_tensors()
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(f"LiteRT cannot load {path} ({brief(error)}). Convert it again.") from error
+        self._inputs = {detail["name"]: detail for detail in self._interpreter.get_input_details()}
+        self._outputs = {detail["name"]: detail for detail in self._interpreter.get_output_details()}
+        names = list(self._interpreter.get_signature_list())
+        if signature is not None and [signature] != names[:1]:
+            raise UsageError(
+                f"only the first signature of {path} can be checked, and it has: {listing(names) or 'none'}."
+            )
+        if len(names) == 1:  # A signature has the names that the model had before it was converted.
+            runner = self._interpreter.get_signature_runner()
+            self._inputs, self._outputs = runner.get_input_details(), runner.get_output_details()
+
+    def describe(self) -> Description:
+        specs = tuple(_spec(name, detail) for name, detail in self._inputs.items())
+        return Description("litert", "TFLite", specs, libraries=("ai-edge-litert", "tf2onnx"), took=("signature",))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._path.read_bytes()).hexdigest()
+
+    def run(self, inputs: Tensors) -> Tensors:
+        for name, detail in self._inputs.items():
+            self._interpreter.resize_tensor_input(detail["index"], inputs[name].shape)
+        self._interpreter.allocate_tensors()
+        self._interpreter.reset_all_variables()
+        for name, detail in self._inputs.items():
+            self._interpreter.set_tensor(detail["index"], inputs[name])
+        self._interpreter.invoke()
+        return {name: self._interpreter.get_tensor(detail["index"]) for name, detail in self._outputs.items()}
+
+    def translate(self, inputs: Tensors) -> Graph:
+        ends = ({name: detail["name"] for name, detail in side.items()} for side in (self._inputs, self._outputs))
+        try:
+            return from_tflite(self._path, *ends)
+        except Exception as error:
+            raise Unsupported(f"tf2onnx cannot translate the model: {brief(error)}") from error
+
+
+def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:
+    sizes = enumerate(detail["shape_signature"].tolist())
+    return TensorSpec(
+        name, tuple(n if n >= 0 else None if axis else "batch" for axis, n in sizes), np.dtype(detail["dtype"]).name
+    )
