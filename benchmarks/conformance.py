@@ -1,13 +1,17 @@
 """How many of ONNX's own node tests each backend gets right, gets wrong without a word, or refuses.
 
-python benchmarks/conformance.py [SPEC ...] [--match REGEX]
+python benchmarks/conformance.py [SPEC ...] [--match REGEX] [--verbose]
+
+`stock-tvm` and `stock-onnxruntime` are those libraries alone. A wrong result is also put to convcheck's judge, with
+the case's stored outputs as the reference.
 """
 
 import argparse
+import contextlib
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,16 +20,26 @@ import onnx
 import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
 
+from convcheck.backends.onnxruntime.session import open_session
+from convcheck.data.sample import Sample
 from convcheck.errors import brief
 from convcheck.graph.finish import finish
+from convcheck.graph.model import Graph
 from convcheck.graph.origin import Origin
-from convcheck.plugins import Backend
+from convcheck.judge.case import Case
+from convcheck.judge.envelope import Envelope, EnvelopeMaker
+from convcheck.judge.gauge import Gauge
+from convcheck.judge.rules import Rules
+from convcheck.judge.tally import Tally
+from convcheck.judge.verdict import Circumstances, conclude
+from convcheck.results import Check
+from convcheck.run import registry
 from convcheck.run.backends import make_backend
 from convcheck.run.preparing import build
 from convcheck.run.spec import parse_spec
 from convcheck.tensors import Tensors
 
-Outcome = Literal["right", "wrong", "refused"]
+Outcome = Literal["right", "wrong", "unnoticed", "refused"]
 
 _LEFT_OUT = re.compile("_expanded|training|bernoulli")
 
@@ -63,36 +77,76 @@ def plain_cases() -> Iterator[NodeCase]:
         yield NodeCase(case.name, model, named, expected, case.rtol, case.atol)
 
 
-def attempt(backend: Backend, case: NodeCase) -> tuple[Outcome, str]:
+def outputs_of(spec: str, case: NodeCase) -> Tensors:
+    if spec == "stock-onnxruntime":
+        return open_session(case.model.SerializeToString(), optimize=True)(case.inputs)
+    if spec == "stock-tvm":
+        from tvm.relax.frontend.onnx import from_onnx
+
+        from convcheck.backends.relax.machine import compile_module, start
+
+        with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+            executable = compile_module(from_onnx(case.model), stock=True)
+        return start(executable, list(case.inputs), list(case.expected))(case.inputs)
+    shapes = {name: array.shape for name, array in case.inputs.items()}
+    return build(make_backend(parse_spec(spec)), _graph(case), shapes).run(case.inputs)
+
+
+def _graph(case: NodeCase) -> Graph:
+    return finish(ir.serde.deserialize_model(case.model), lambda _: Origin())
+
+
+def attempt(spec: str, case: NodeCase) -> tuple[Outcome, str]:
     try:
-        graph = finish(ir.serde.deserialize_model(case.model), lambda _: Origin())
-        outputs = build(backend, graph, {name: array.shape for name, array in case.inputs.items()}).run(case.inputs)
+        outputs = outputs_of(spec, case)
     except Exception as error:
         return "refused", brief(error)
-    for name, expected in case.expected.items():
-        got = outputs.get(name)
-        if got is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-            return "wrong", f"'{name}' is missing, or has another shape or type"
-        if not np.allclose(got, expected, rtol=case.rtol, atol=case.atol, equal_nan=True):
-            return "wrong", f"'{name}' has other values"
-    return "right", ""
+    if all(
+        name in outputs
+        and (outputs[name].shape, outputs[name].dtype) == (expected.shape, expected.dtype)
+        and np.allclose(outputs[name], expected, rtol=case.rtol, atol=case.atol, equal_nan=True)
+        for name, expected in case.expected.items()
+    ):
+        return "right", ""
+    check = _judged(case, outputs)
+    return "wrong" if check.status == "fail" else "unnoticed", f"{check.status}: {check.message}"
+
+
+def _judged(case: NodeCase, outputs: Tensors) -> Check:
+    def envelope(inputs: Tensors, thorough: bool, any_order: Sequence[str]) -> Envelope | str:
+        try:
+            return EnvelopeMaker(registry.role("envelope"), _graph(case)).make(inputs, thorough, any_order)
+        except Exception as error:
+            return brief(error)
+
+    tally = Tally(Gauge(envelope, Rules()))
+    tally.take(Case(Sample(case.inputs, case.name), case.expected), outputs)
+    return conclude(Check(case.name, "inconclusive"), tally, Circumstances())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("specs", nargs="*", default=["torch", "onnxruntime", "relax"])
+    parser.add_argument("specs", nargs="*", default=["stock-tvm", "stock-onnxruntime", "relax", "torch", "tensorflow"])
     parser.add_argument("--match", default="", help="only the cases whose names match")
     parser.add_argument("--verbose", action="store_true", help="list each case that is not right")
     arguments = parser.parse_args()
     cases = [case for case in plain_cases() if re.search(arguments.match, case.name)]
+    rows = []
     for spec in arguments.specs:
-        backend, counts = make_backend(parse_spec(spec)), Counter[Outcome]()
+        counts = Counter[Outcome]()
         for case in cases:
-            outcome, why = attempt(backend, case)
+            outcome, why = attempt(spec, case)
             counts[outcome] += 1
             if arguments.verbose and outcome != "right":
-                print(f"  {outcome} {case.name}: {why}", flush=True)
-        print(f"{spec}: {counts['right']} right, {counts['wrong']} wrong, {counts['refused']} refused, of {len(cases)}")
+                print(f"  {spec} {outcome} {case.name}: {why}", flush=True)
+        figures = (counts["right"], counts["refused"], counts["wrong"] + counts["unnoticed"], counts["wrong"])
+        rows.append(f"| {spec} | {' | '.join(f'{figure:,}' for figure in figures)} |")
+    print(
+        f"| Of {len(cases):,} cases | Right | Refused | Wrong | Of those, failed by the judge |",
+        "|---|--:|--:|--:|--:|",
+        *rows,
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def test_pinning_leaves_random_draws_and_quantized_weights_unfolded():
 def test_lowering_replaces_an_operator_by_its_body(call):
     graph = graphs.graph(f"(float[2, 4] x) => (float[2, 4] y) {{ y = {call} }}", w=(4,))
     lacking = graph.graph[0].op_type
-    lowered = applied(lambda g: lower(g, lambda h: {n.name: "" for n in h.graph if n.op_type == lacking})[0], graph)
+    lowered = applied(lambda g: lower(g, lambda h: {n.name: "" for n in h.graph if n.op_type == lacking}).graph, graph)
     assert lacking not in operators(lowered)
     assert {origin_of(node).module for node in lowered.graph} == {"at.n0"}
     assert all(node.name.startswith("n0/") for node in lowered.graph)

@@ -2,7 +2,7 @@
 
 import importlib.util
 from pathlib import Path
-from unittest.mock import create_autospec
+from unittest.mock import MagicMock, create_autospec
 
 import numpy as np
 import onnx
@@ -108,11 +108,13 @@ def test_a_run_with_nothing_offloaded_is_inconclusive(cli):
 def test_engines_are_built_through_polygraphys_real_signatures(monkeypatch):
     """Everything below those signatures is a stand-in: ONNX Runtime, reusing its buffers as TrtRunner does."""
     read = create_autospec(polygraphy.network_from_onnx_path, side_effect=lambda path, **_: onnx.load(path))
-    compile_ = create_autospec(polygraphy.engine_from_network, side_effect=lambda network, config: network)
+    compile_ = create_autospec(
+        polygraphy.engine_from_network, side_effect=lambda network, config: MagicMock(proto=network)
+    )
     configure, runner_class = create_autospec(polygraphy.CreateConfig), polygraphy.TrtRunner
 
     def start(network):
-        runner, buffers = create_autospec(runner_class, instance=True), {}
+        runner, buffers, network = create_autospec(runner_class, instance=True), {}, network.proto
         runner.get_input_metadata.return_value = [value.name for value in network.graph.input]
 
         def infer(feed):

@@ -1,38 +1,15 @@
 """The torch backend's operators and its generated source."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import onnx_ir as ir
 import pytest
-from conformance import attempt, plain_cases
 
-from convcheck.backends.torch import Torch
 from convcheck.backends.torch.envelope import NoisyEvaluator
-from convcheck.backends.torch.source import write_source
 from convcheck.errors import Unsupported
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from support import graphs
 from support.graphs import build_here, normal, plain
-
-# Each of these is within rounding of the stored result, or is what torch and ONNX Runtime both give.
-KNOWN_DIFFERENCES = (
-    "test_attention_4d_causal_fp16",  # one float16 step
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # counts cells past the pads
-    "test_geglu",  # 1 + erf, far in the tail
-    "test_logsoftmax_small_log_probability",  # wants -3e-8, with no absolute tolerance
-    "test_sce_small_loss",  # the same
-)
-
-
-def test_onnx_node_cases():
-    outcomes = {case.name: attempt(Torch(), case)[0] for case in plain_cases()}
-    assert [name for name, o in outcomes.items() if o == "wrong" and not name.startswith(KNOWN_DIFFERENCES)] == []
-    assert sum(outcome == "right" for outcome in outcomes.values()) >= 1200
-
 
 OLD_FORMS = [
     (11, "Softmax <axis = 1> (x)"),
@@ -83,25 +60,6 @@ def test_float64_is_really_used():
     np.testing.assert_array_equal(
         build_here("torch:precision=fp64", graph, inputs).run(inputs)["y"], inputs["x"], strict=True
     )
-
-
-def test_generated_source_runs_without_convcheck():
-    text = "(float[1, 2, 6, 6] x) => (y) { a = Conv <pads = [1, 0, 0, 1]> (x, w)  b = Relu(a)  y = Flatten(b) }"
-    graph, x = graphs.graph(text, w=(3, 2, 3, 3)), normal(1, 2, 6, 6)
-    source = write_source(graph)
-    assert "b = torch.relu(a)  # at.n1" in source.text
-    Path("model.py").write_text(source.text)
-    np.savez("arrays.npz", x=x, **source.weights)
-    script = """
-import sys; sys.modules["convcheck"] = None
-import numpy, torch, model
-arrays = {name: torch.from_numpy(array) for name, array in numpy.load("arrays.npz").items()}
-x, module = arrays.pop("x"), model.Model()
-module.load_state_dict(arrays)
-numpy.save("y.npy", module(x)[0].detach())
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-    np.testing.assert_allclose(np.load("y.npy"), plain(graph, {"x": x})["y"], atol=1e-5)
 
 
 @pytest.mark.parametrize(

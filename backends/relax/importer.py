@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 import tvm
-from tvm import relax
+from tvm import relax, topi
 from tvm.relax.frontend.onnx import onnx_frontend
 from tvm.relax.frontend.torch import from_exported_program
 
@@ -52,12 +52,28 @@ def import_graph(graph: Graph) -> tuple[tvm.IRModule, dict[Any, str]]:
     return importer.run(), importer.names
 
 
+class _Builder(relax.BlockBuilder):  # type: ignore[misc]
+    """The importer writes Clip and Pad as finished kernels. As operators that mean the same, a pass can move them."""
+
+    def emit_te(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        x, *rest = arguments
+        if function in (topi.maximum, topi.minimum) and isinstance(rest[0], tvm.ir.Expr) and not options:
+            bound = self.normalize(rest[0])
+            if isinstance(bound.ty, relax.TensorType) and bound.ty.dtype == x.ty.dtype:
+                return self.emit(getattr(relax.op, function.__name__)(x, bound))
+        if function is topi.nn.pad and len(rest) == 3 and isinstance(rest[2], int | float) and rest[2] == 0:
+            widths = [width for pair in zip(*rest[:2], strict=True) for width in pair]
+            if len(widths) == 2 * x.ty.ndim and all(isinstance(width, int) and width >= 0 for width in widths):
+                return self.emit(relax.op.nn.pad(x, widths))
+        return super().emit_te(function, *arguments, **options)
+
+
 class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     """The importer has no public way to add an operator, hence the private overrides."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(shape_dict={}, dtype_dict={})
-        self._graph = graph.clone()
+        self.bb, self._graph = _Builder(), graph.clone()
         self._parameters = Names(["R", "T", "I", "cls"])
         self.names: dict[Any, str] = {}
         self._graph_nodes = {name_of(node): node for node in all_nodes(self._graph)}

@@ -11,13 +11,15 @@ from tvm import relax
 from convcheck.plugins import Runner
 from convcheck.tensors import Array, Tensors
 
+from .pipeline import compile_kernels, kernels_of
+
 
 def compile_module(module: tvm.IRModule, stock: bool) -> Any:
     """Stock is plain `tvm.compile`. Otherwise operators are fused, for the instructions of this CPU."""
     if stock:
         return tvm.compile(module, target="llvm")
     target = tvm.target.Target({"kind": "llvm", "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())})
-    return tvm.compile(module, target=target, relax_pipeline=relax.get_default_pipeline(target))
+    return compile_kernels(kernels_of(module, target), target)
 
 
 def start(executable: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Runner:

@@ -90,8 +90,8 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
         parameters = [*main.params, *self._parameters.values()]
         return relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
 
-    def visit_constant_(self, constant: relax.Constant) -> relax.Expr:
-        array = constant.data.numpy()
+    def visit_generic_const_(self, constant: tvm.ir.GenericConst) -> relax.Expr:
+        array = constant.value.numpy()
         # A float is printed with too few digits to come back the same.
         if not array.ndim and array.dtype.kind in "fiub" and abs(float(array)) < 1e6 and array * 16 % 1 == 0:
             return constant

@@ -11,8 +11,8 @@ import torch
 
 from convcheck.codegen.sizes import Sizes
 from convcheck.codegen.spelling import call, literal
-from convcheck.codegen.writer import Weight, Writer
-from convcheck.graph.model import Graph, Node, Value, attribute, name_of
+from convcheck.codegen.writer import Weight, Writer, number_of
+from convcheck.graph.model import Graph, Node, Value, attribute, declares_true_shapes, name_of
 from convcheck.graph.origin import origin_of
 from convcheck.graph.weights import is_trained
 
@@ -52,7 +52,7 @@ class TorchWriter(Writer):
         self.absorbed: dict[Node, Value] = {}
         """Nodes whose work an earlier one has done, each with the value that holds its result."""
         self._idioms, self._sizes = idioms, Sizes(self._measure)
-        self._measured: dict[tuple[Value, int], str] = {}
+        self._measured: dict[object, str] = {}
         self._layers: dict[object, str] = {}
         self._prelude: list[str] = []
 
@@ -65,8 +65,7 @@ class TorchWriter(Writer):
         bound = bind(node, self.graph)
         found = self._idiom(node, bound) or self._call(node, bound)
         for value, expression in zip(node.outputs, [found] if isinstance(found, str) else found, strict=False):
-            is_variable = expression.isidentifier() and not value.is_graph_output()
-            self.texts[value] = expression if is_variable else self.body.assign(expression, self.hint(node, value))
+            self.texts[value] = self.variable(node, value, expression)
 
     def text(self, value: Value) -> str:
         if (weight := transposed_weight(value)) is not None:
@@ -102,6 +101,12 @@ class TorchWriter(Writer):
     def field(self, value: Value) -> str:
         tensor = value.const_value
         assert tensor is not None
+        if (number := number_of(value)) is not None and not shape_of(value):
+            return call(
+                "torch.tensor",
+                literal(number),
+                dtype=None if tensor.dtype == ir.DataType.INT64 else _unusual(tensor.dtype),
+            )
         name = self.field_names.fresh(name_of(value).removesuffix("/folded"))
         self.weights[name] = Weight(tensor)
         zeros = call("torch.zeros", *map(str, shape_of(value) or [()]), dtype=_unusual(tensor.dtype))
@@ -141,7 +146,8 @@ class TorchWriter(Writer):
     def add_layer(self, node: Node, weight: Value, kind: str, sizes: Sequence[Any], options: dict[str, Any]) -> str:
         """Named after the module that had the weight, or else after the node's origin."""
         owner = re.fullmatch(r"([\w.]+)\.weight\w*", name_of(weight))
-        name = self.field_names.fresh(owner[1] if owner else origin_of(node).module or kind.lower())
+        is_own = owner and not (len(weight.consumers()) > 1 and kind == "Embedding")
+        name = self.field_names.fresh(owner[1] if owner and is_own else origin_of(node).module or kind.lower())
         made = call(f"nn.{kind}", *map(literal, sizes), **options, dtype=_unusual(weight.dtype))
         self.fields.append(f"self.{name} = {made}")
         return name
@@ -168,11 +174,12 @@ class TorchWriter(Writer):
         return self.body.unpack(expression, [self.hint(node, value) for value in node.outputs], self._prelude)
 
     def _measure(self, value: Value, axis: int) -> str:
-        if (value, axis) not in self._measured:
-            named = getattr((value.shape or ir.Shape([]))[axis], "value", None) or ""
+        named = getattr((value.shape or ir.Shape([]))[axis], "value", None) or ""
+        key = named if named and declares_true_shapes(self.graph) else (value, axis)
+        if key not in self._measured:
             hint = named if re.fullmatch(r"[a-z_]{3,20}", named) else "size" if axis else "batch"
-            self._measured[value, axis] = self.body.assign(f"{self.text(value)}.shape[{axis}]", hint)
-        return self._measured[value, axis]
+            self._measured[key] = self.body.measure(f"{self.text(value)}.shape[{axis}]", hint)
+        return self._measured[key]
 
 
 def _unusual(dtype: ir.DataType | None) -> torch.dtype | None:

@@ -1,12 +1,14 @@
 """The commands. Each imports the library only when it runs, which keeps `--help` quick."""
 
-from typing import Annotated
+import inspect as reflection
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 import convcheck
 from convcheck.cli import flags
-from convcheck.defaults import TIMEOUT
 
 app = typer.Typer(
     add_completion=False,
@@ -15,10 +17,27 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Backends = Annotated[
-    list[str] | None,
-    typer.Option(metavar="SPEC,…", help="Backends, as name[:key=value|:flag]. `convcheck doctor` lists them."),
-]
+_Command = Callable[..., int | None]
+
+
+def _command(*groups: Callable[..., None]) -> Callable[[_Command], _Command]:
+    """Enter a command with its own parameters and those of the groups, which it gets as the library's arguments."""
+
+    def enter(function: _Command) -> _Command:
+        def run(**parsed: Any) -> int | None:
+            return function(**flags.as_arguments(parsed))
+
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for holder in (function, *groups)
+            for parameter in reflection.signature(holder).parameters.values()
+            if parameter.kind != parameter.VAR_KEYWORD
+        ]
+        vars(run)["__signature__"] = reflection.Signature(parameters)
+        app.command(function.__name__, help=function.__doc__)(run)
+        return function
+
+    return enter
 
 
 def _show_version(wanted: bool) -> None:
@@ -32,7 +51,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Check that a ported neural network is still the same model.
@@ -42,50 +61,22 @@ def root(
     """
 
 
-@app.command()
+@_command(*flags.CHECKING)
 def compare(
-    context: typer.Context,
     model: flags.Model,
-    backends: Backends = None,
+    backends: flags.Backends = None,
     against: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="A conversion of your own to judge. Repeat for several.")
+        list[str] | None, Option(metavar="FILE", help="A conversion of your own to judge. Repeat for several.")
     ] = None,
     map: Annotated[
-        list[str] | None, typer.Option(metavar="SOURCE=PORT", help="Pair an input or output with one of --against.")
+        list[str] | None, Option(metavar="SOURCE=PORT", help="Pair an input or output with one of --against.")
     ] = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
+        str | None, Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
     ] = None,
-    data: flags.Data = None,
-    inputs: flags.Input = None,
-    samples: flags.Samples = None,
-    batch_size: flags.BatchSize = None,
-    seed: flags.Seed = 0,
-    expected: flags.Expected = None,
-    labels: flags.Labels = None,
-    preprocess: flags.Preprocess = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    channels: flags.Channels = None,
-    layout: flags.Layout = None,
-    atol: flags.Atol = None,
-    rtol: flags.Rtol = None,
-    any_order: Annotated[
-        str | None, typer.Option(metavar="OUTPUT,…", help="Outputs whose rows may come in any order, together.")
-    ] = None,
-    max_accuracy_drop: Annotated[
-        str | None, typer.Option(metavar="SHARE", help="Fail if top-1 drops by more, as in 0.01 or 1%.")
-    ] = None,
-    config: flags.Config = None,
-    weights: flags.Weights = None,
-    trust_code: flags.TrustCode = False,
-    timeout: flags.Timeout = TIMEOUT,
-    no_cache: flags.NoCache = False,
-    no_locate: Annotated[bool, typer.Option("--no-locate", hidden=True)] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out.")] = False,
-    out: flags.Out = flags.DEFAULT_OUT,
+    no_locate: Annotated[bool, Option("--no-locate", hidden=True)] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
+    **shared: Any,
 ) -> int:
     """Run a model and its conversions on the same data, and judge their outputs.
 
@@ -93,73 +84,54 @@ def compare(
     """
     from convcheck.cli.screen import show_report, showing_progress
 
+    own = {"map": flags.as_map(map), "precision": precision, "resume": resume}
     with showing_progress() as progress:
-        report = convcheck.compare(**flags.as_arguments(context.params), progress=progress)
-    show_report(report, out)
-    return report.exit_code
+        report = convcheck.compare(model, backends=backends, against=against, progress=progress, **shared | own)
+    return show_report(report, shared["out"])
 
 
-@app.command()
-def record(
-    context: typer.Context,
+@_command(*flags.CHECKING)
+def convert(
     model: flags.Model,
-    data: flags.Data = None,
-    inputs: flags.Input = None,
-    samples: flags.Samples = None,
-    batch_size: flags.BatchSize = None,
-    seed: flags.Seed = 0,
-    labels: flags.Labels = None,
-    preprocess: flags.Preprocess = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    channels: flags.Channels = None,
-    layout: flags.Layout = None,
-    config: flags.Config = None,
-    weights: flags.Weights = None,
-    trust_code: flags.TrustCode = False,
-    timeout: flags.Timeout = TIMEOUT,
-    no_cache: flags.NoCache = False,
-    out: flags.Out = flags.DEFAULT_OUT,
-) -> None:
+    to: Annotated[str, Option(metavar="SPEC", help="torch, relax, tensorrt, onnx or tensorflow, with its options.")],
+    **shared: Any,
+) -> int:
+    """Regenerate a model in --out, load what was written, and compare that with the source."""
+    from convcheck.cli.screen import show_report, showing_progress
+    from convcheck.commands.convert import write_conversion
+
+    with showing_progress() as progress:
+        report = write_conversion(model, to, progress=progress, **shared)
+    return show_report(report, shared["out"])
+
+
+@_command(*flags.READING, flags.writing)
+def record(model: flags.Model, **shared: Any) -> None:
     """Write samples and the model's outputs as a dataset, which compare --data takes as the reference."""
     from convcheck.cli.screen import show_recording, showing_progress
 
     with showing_progress() as progress:
-        recording = convcheck.record(**flags.as_arguments(context.params), progress=progress)
+        recording = convcheck.record(model, progress=progress, **shared)
     show_recording(recording)
 
 
-@app.command()
-def inspect(
-    context: typer.Context,
-    model: flags.Model,
-    backends: Backends = None,
-    data: flags.Data = None,
-    inputs: flags.Input = None,
-    batch_size: flags.BatchSize = None,
-    config: flags.Config = None,
-    weights: flags.Weights = None,
-    trust_code: flags.TrustCode = False,
-    timeout: flags.Timeout = TIMEOUT,
-    no_cache: flags.NoCache = False,
-) -> None:
+@_command(*flags.READING)
+def inspect(model: flags.Model, backends: flags.Backends = None, **shared: Any) -> None:
     """Show a model's inputs, outputs and operators, and what each backend lacks."""
     from convcheck.cli.screen import show_inspection, showing_progress
 
     with showing_progress() as progress:
         progress(f"inspecting {model}")
-        inspection = convcheck.inspect(**flags.as_arguments(context.params))
+        inspection = convcheck.inspect(model, backends, **shared)
     show_inspection(inspection)
 
 
-@app.command()
-def doctor(timeout: flags.Timeout = TIMEOUT) -> None:
+@_command(flags.timing)
+def doctor(**shared: Any) -> None:
     """Show what can run on this machine, and how to get the rest."""
     from convcheck.cli.screen import show_diagnosis, showing_progress
 
     with showing_progress() as progress:
         progress("trying each backend")
-        diagnosis = convcheck.doctor(timeout=timeout)
+        diagnosis = convcheck.doctor(**shared)
     show_diagnosis(diagnosis)

@@ -48,12 +48,17 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
     yield tell
 
 
-def show_report(report: "Report", out: Path) -> None:
+def show_report(report: "Report", out: Path) -> int:
+    """Gives the exit status."""
     console = _console()
     console.print(Text.from_ansi(registry.renderer("ansi")(report)), soft_wrap=True)
+    if report.written:
+        warning = "" if report.passed else ", which did NOT pass"
+        console.print(_text(f"Written to {out}: {', '.join(report.written)}{warning}"), soft_wrap=True)
     console.print(
         _text(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
     )
+    return report.exit_code
 
 
 def show_recording(recording: "Recording") -> None:

@@ -20,6 +20,7 @@ class Variables:
 
     def __init__(self) -> None:
         self.hints: dict[str, str] = {}
+        self.sizes: set[str] = set()
 
     def new(self, hint: str = "") -> str:
         variable = f"ᐅ{len(self.hints)}"
@@ -53,6 +54,11 @@ class Body:
         self._statements.append(_Statement([variable], expression, False, self.section, self.source, ()))
         return variable
 
+    def measure(self, expression: str, hint: str) -> str:
+        """A variable for a size, whose name never goes to a tensor."""
+        self._variables.sizes.add(variable := self.assign(expression, hint))
+        return variable
+
     def unpack(
         self, expression: str, hints: Sequence[str], prelude: Sequence[str] = (), is_all: bool = False
     ) -> list[str]:
@@ -73,10 +79,12 @@ class Body:
         def spelled(text: str) -> str:
             return _VARIABLE.sub(lambda found: named.get(found[0], found[0]), text)
 
-        def choose(hint: str, freed: list[str]) -> str:
+        def choose(hint: str, freed: list[str], is_chain: bool) -> str:
             if is_nested:
                 return self._names.fresh(hint or "value")
-            if not hint and (reusable := [name for name in freed if name in own.values() and name not in live]):
+            # A name that says something goes on only along a chain.
+            reusable = [name for name in freed if name in own.values() and (name in _PLAIN_NAMES or is_chain)]
+            if not hint and (reusable := [name for name in reusable if name not in live]):
                 return min(reusable, key=lambda name: (name not in _PLAIN_NAMES, name))
             for wanted in _candidates(hint):
                 if wanted not in own:
@@ -91,14 +99,19 @@ class Body:
             if statement.section != section and statement.targets and not is_nested:
                 section = statement.section
                 lines += [""] * bool(lines) + [f"# {remark(section)}"] * bool(section)
-            expression = ast.unparse(ast.parse(spelled(statement.expression), mode="eval"))
+            expression = ast.unparse(tree := ast.parse(spelled(statement.expression), mode="eval"))
             lines += map(spelled, statement.prelude)
             freed = [named[v] for v in dict.fromkeys(statement.reads) if last_read[v] == at and v in named]
             live -= set(freed)
             for target in [target for target in statement.targets if target in last_read]:
-                named[target] = choose(self._variables.hints[target], freed)
+                tensors = set(statement.reads) - self._variables.sizes
+                offered = [named[v] for v in sorted(tensors) if named.get(v) in freed]
+                named[target] = choose(self._variables.hints[target], offered, len(tensors) == 1)
                 live.add(named[target])
             targets = [named.get(target, "_") for target in statement.targets] + ["*_"] * statement.has_rest
+            expression = (
+                expression[1:-1] if isinstance(tree.body, ast.Tuple) and len(tree.body.elts) > 1 else expression
+            )
             line = f"{', '.join(targets)} = {expression}" if targets else f"return {expression}"
             lines.append(f"{line}  # {remark(statement.source)}" if statement.source else line)
         return lines

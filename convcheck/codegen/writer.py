@@ -18,7 +18,7 @@ from convcheck.tensors import Array, show_shape
 
 # A layer with such a name says nothing of what its result means.
 _MERE_KIND = re.compile(
-    r".*\d.*|.*(conv|norm|bn|dense|linear|fc|pool|relu|proj|act|drop|out|head|class).*|.{,1}|.{13,}"
+    r".*\d.*|.*(conv|norm|bn|dense|linear|fc|pool|relu|proj|act|drop|out|head|class|att|self|mlp).*|.{,1}|.{13,}"
 )
 _NUMBERS = ("float16", "bfloat16", "float32", "int32", "int64")
 
@@ -48,6 +48,7 @@ class Writer(ABC):
         self.graph = graph
         self.fields: list[str] = []
         self.weights: dict[str, Weight] = {}
+        self.parameters: list[str] = []
         self.texts: dict[Value, str] = {}
         self.field_names, self.names = Names(attributes), Names(reserved)
         self._variables = Variables()
@@ -67,24 +68,30 @@ class Writer(ABC):
             self.texts[value] = self.field(value)
         return self.texts[value]
 
-    def operands(self, *values: Value) -> list[str]:
+    def operands(self, *values: Value, text: Callable[[Value], str] | None = None) -> list[str]:
         """For an operator that broadcasts: a single number beside a tensor of its type is written as a number."""
-        numbers = [_number(value) for value in values]
+        numbers = [number_of(value) for value in values]
         ranks = [len(v.shape or ()) for v, number in zip(values, numbers, strict=True) if number is None]
         return [
             f"({literal(number)})"
             if number is not None and ranks and len(v.shape or ()) <= max(ranks)
-            else self.text(v)
+            else (text or self.text)(v)
             for v, number in zip(values, numbers, strict=True)
         ]
+
+    def variable(self, node: Node, value: Value, expression: str) -> str:
+        """What stands for one of the node's results from now on."""
+        if not expression.isidentifier():
+            return self.body.assign(expression, self.hint(node, value))
+        self._variables.hints[expression] = self.hint(node, value) or self._variables.hints.get(expression, "")
+        return expression
 
     def hint(self, node: Node, value: Value) -> str:
         """A name for the value's variable, if there is one that says something."""
         if value.is_graph_output() and value.graph is self.graph.graph and len(self.graph.graph.outputs) > 1:
             return name_of(value)
         last = origin_of(node).module.rpartition(".")[2].lower()
-        is_layer = node.op_type in ("Conv", "Gemm", "MatMul", "Gather") and any(map(is_trained, node.inputs))
-        return last if is_layer and not _MERE_KIND.fullmatch(last) else ""
+        return last if node.op_type in ("Conv", "Gemm", "MatMul") and not _MERE_KIND.fullmatch(last) else ""
 
     def function(self, name: str, scope: ir.Graph, kind: str) -> list[str]:
         """The definition of the model's method, or of a function for a branch or loop body."""
@@ -99,7 +106,7 @@ class Writer(ABC):
         is_bare = len(scope.outputs) == 1 and not is_nested
         results = ", ".join(map(self.text, scope.outputs)) + "," * (not is_bare)
         lines = self.body.lines(parameters, results, is_nested)
-        self.body = outer
+        self.body, self.parameters = outer, list(parameters.values())
         arguments = ["self"] * (not is_nested) + [f"{parameter}: {kind}" for parameter in parameters.values()]
         header = f"def {name}({', '.join(arguments)}) -> {kind if is_bare else f'tuple[{kind}, ...]'}:"
         return [header, *indented(lines if is_nested else [*self._docstring(parameters.values()), *lines])]
@@ -118,7 +125,7 @@ def _unnamed(shape: tuple[int | str | None, ...] | None) -> list[int | str | Non
     return None if shape is None else [None if str(size).startswith("unk__") else size for size in shape]
 
 
-def _number(value: Value) -> float | None:
+def number_of(value: Value) -> float | None:
     """float64 stays a tensor, since `literal` counts on float32's digits."""
     if value.const_value is None or value.const_value.size != 1 or is_trained(value):
         return None

@@ -15,6 +15,7 @@ Node = ir.Node
 Value = ir.Value
 
 _NOTES = "convcheck.notes"
+_TRUE_SHAPES = "convcheck.true_shapes"
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
@@ -119,6 +120,15 @@ def add_note(graph: Graph, note: str) -> None:
 
 def notes_of(graph: Graph) -> list[str]:
     return graph.metadata_props.get(_NOTES, "").splitlines()
+
+
+def vouch_for_shapes(graph: Graph) -> None:
+    """In place, for a frontend whose exporter declares each dynamic size as such, and no two under one name."""
+    graph.metadata_props[_TRUE_SHAPES] = "1"
+
+
+def declares_true_shapes(graph: Graph) -> bool:
+    return _TRUE_SHAPES in graph.metadata_props
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from convcheck.graph.finish import remove_dead_nodes
+from convcheck.graph.lowering.opsets import with_opset
 from convcheck.graph.model import Graph, Node, Value, bodies, constant, name_of, schema_of, varying_nodes
 from convcheck.graph.origin import count_operators, describe
 from convcheck.graph.precision import FLOAT_TYPES, cast_input, cast_result, reads_type, widen
@@ -23,6 +24,7 @@ HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _Formal = onnx.defs.OpSchema.FormalParameter
 _FLOAT = ir.DataType.FLOAT
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
+_FIRST_OPSET_WITH_BFLOAT16 = 13
 _TF32_MARK = "convcheck.tf32"
 # Multiplying by this and subtracting twice drops the last 13 of float32's 24 bits (Veltkamp's splitting).
 _SPLITTER = np.float32(2**13 + 1)
@@ -48,6 +50,8 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
         return Narrowed(graph)
     if precision == "fp64":
         return Narrowed(_in_float64(graph), ("computed in float64; its outputs are rounded to the model's types",))
+    if precision == "bf16" and graph.opset_imports.get("", 0) < _FIRST_OPSET_WITH_BFLOAT16:
+        graph = with_opset(graph, _FIRST_OPSET_WITH_BFLOAT16) or graph
     graph = graph.clone()
     nodes = [node for node in varying_nodes(graph) if reads_type(node, _FLOAT)]
     if precision != "tf32":

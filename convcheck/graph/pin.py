@@ -9,7 +9,18 @@ import onnx_ir as ir
 from convcheck.errors import CheckStopped
 from convcheck.graph.cut import cut
 from convcheck.graph.finish import remove_dead_nodes
-from convcheck.graph.model import Graph, Node, Value, attribute, bodies, constant, name_of, reads, spec_of
+from convcheck.graph.model import (
+    Graph,
+    Node,
+    Value,
+    attribute,
+    bodies,
+    constant,
+    declares_true_shapes,
+    name_of,
+    reads,
+    spec_of,
+)
 from convcheck.graph.types import infer_node
 from convcheck.tensors import Array, Tensors, TensorSpec
 
@@ -50,7 +61,7 @@ def pin(
         value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
     for node in top:
         ranks = {value: len(value.shape) for value in node.outputs if value.shape is not None and not shapes}
-        refresh_shapes(node, graph, trust_declared=was_fixed)
+        refresh_shapes(node, graph, trust_declared=was_fixed or (not shapes and declares_true_shapes(graph)))
         for value, rank in ranks.items():
             value.shape = ir.Shape([None] * rank) if value.shape is None else value.shape
         if (

@@ -1,5 +1,6 @@
 """Translating through tf2onnx, with only those of its optimizers that leave weights and layers as they are."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from convcheck.graph.finish import finish
-from convcheck.graph.lower import lower
-from convcheck.graph.model import Graph, all_nodes, name_of
+from convcheck.graph.lowering.rewriter import Rewriter, apply
+from convcheck.graph.model import Graph, Value, all_nodes, name_of, reads
 from convcheck.graph.origin import Origin
+from convcheck.graph.types import infer_types
 
 from .layers import scope_origin
 
@@ -47,8 +49,24 @@ def _convert(
     _restore_inputs(graph, options["input_names"], converted)
     origins = _origins(graph, origin)
     graph = finish(graph, lambda node: origins.get(node.name, Origin()), inputs, outputs)
-    # It has no rule for Erfc, which is how Keras writes the exact GELU.
-    return lower(graph, lambda g: {name_of(node): "" for node in all_nodes(g) if node.op_type == "Erfc"}).graph
+    # It has no rule for these two, which are how Keras and TFLite write a GELU.
+    for node in [node for node in all_nodes(graph) if node.op_type in ("Erfc", "TFL_GELU")]:
+        infer_types(graph)  # What follows the last of them has had no types.
+        apply(_erfc if node.op_type == "Erfc" else _gelu, node, graph, None)
+    return finish(graph, lambda _: Origin())
+
+
+def _erfc(write: Rewriter, x: Value) -> Value:
+    return write("Sub", 1.0, write("Erf", x))
+
+
+def _gelu(write: Rewriter, x: Value, *, approximate: int = 0) -> Value:
+    if approximate:
+        cubic = write("Add", x, write("Mul", write("Mul", write("Mul", x, x), x), 0.044715))
+        odd = write("Tanh", write("Mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        odd = write("Erf", write("Mul", x, math.sqrt(0.5)))
+    return write("Mul", write("Mul", x, 0.5), write("Add", odd, 1.0))
 
 
 def _restore_inputs(graph: Graph, names: list[str], converted: Any) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 from convcheck.errors import Unsupported, brief
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, add_note, name_of
+from convcheck.graph.model import Graph, add_note, all_nodes, name_of, spec_of, vouch_for_shapes
 from convcheck.tensors import leaf_paths
 
 from .caches import opened
@@ -87,7 +87,7 @@ def to_graph(
             return _by_export(program, (), flat.inputs, outputs)
     if any_batch and program is None:
         with contextlib.suppress(Exception):  # The model may tie its batch to other sizes in any way.
-            return _by_export(_with_any_batch(flat, tensors), (), flat.inputs, outputs)
+            return _with_named_batch(_by_export(_with_any_batch(flat, tensors), (), flat.inputs, outputs))
     try:
         return _by_export(flat, tensors, flat.inputs, outputs)
     except Exception as error:
@@ -109,6 +109,14 @@ def _with_any_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.expo
     return torch.export.export(flat, examples, dynamic_shapes=(tuple({0: batch} if b else None for b in batched),))
 
 
+def _with_named_batch(graph: Graph) -> Graph:
+    symbol = (spec_of(graph.graph.inputs[0]).shape or ())[0]
+    for value in [*graph.graph.inputs, *(value for node in all_nodes(graph) for value in node.outputs)]:
+        if isinstance(symbol, str) and symbol in (sizes := spec_of(value).shape or ()):
+            value.shape = ir.Shape(["batch" if size == symbol else size for size in sizes])
+    return graph
+
+
 def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
@@ -117,6 +125,7 @@ def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[s
     # The optimizer is unsound: it deletes an added 1e-8, and merges clamps that do not overlap.
     exported = torch.onnx.export(model, tensors, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
+    vouch_for_shapes(exported.model)
     return finish(_with_own_weight_names(exported.model), exported_origin, inputs, outputs)
 
 

@@ -8,7 +8,8 @@ from convcheck.codegen.spelling import call, literal
 from convcheck.graph.model import Node, Value, constant, is_used, spec_of
 
 from ..arrays import DTYPES
-from ..operators import activation, arithmetic, convolution, indexing, layout, reduction
+from ..binding import Unwrapped
+from ..operators import activation, arithmetic, control, convolution, indexing, layout, reduction
 from ..writer import TorchWriter, is_floating, rank_of
 
 _TO_THE_END = 2**31 - 1
@@ -81,6 +82,23 @@ def split(write: TorchWriter, node: Node, x: Value, split: Any, *, axis: int = 0
     return write.body.unpack(call(f"{write.text(x)}.split", literal(split), dim=axis), [""] * outputs, is_all=True)
 
 
+def split_to_sequence(write: TorchWriter, node: Node, x: Value, split: Value, *, axis: int = 0) -> str | None:
+    sizes = constant(split)
+    return None if sizes is None else f"list({call(f'{write.text(x)}.split', literal(sizes.tolist()), dim=axis)})"
+
+
+def extreme(function: str, write: TorchWriter, node: Node, a: Value, b: Value) -> str:
+    return call(function, write.text(a), write.text(b))
+
+
+def arange(write: TorchWriter, node: Node, start: Value, limit: Value, delta: Value) -> str | None:
+    first, step, stop = constant(start), constant(delta), write.items(Unwrapped(limit, int, False))
+    is_count = (
+        first is not None and step is not None and (first.item(), step.item(), first.dtype.name) == (0, 1, "int64")
+    )
+    return f"torch.arange({stop[0]})" if is_count and stop and stop[0].isidentifier() else None
+
+
 def _subscript(x: str, parts: dict[int, str]) -> str | None:
     if max(parts) < 0:
         return f"{x}[..., {', '.join(parts.get(axis, ':') for axis in range(min(parts), 0))}]"
@@ -99,7 +117,7 @@ def take_slice(
     for n, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
         bounds = ["" if first == "0" else first, "" if last.isdigit() and int(last) >= _TO_THE_END else last]
         parts[axes[n] if axes else n] = ":".join([*bounds, str(steps[n])] if steps and steps[n] > 1 else bounds)
-    return _subscript(write.text(x), parts)
+    return write.text(x) if set(parts.values()) == {":"} else _subscript(write.text(x), parts)
 
 
 def gather(write: TorchWriter, node: Node, x: Value, indices: Value, *, axis: int = 0) -> str | None:
@@ -164,6 +182,10 @@ IDIOMS: dict[Any, Any] = {
     layout.split_up: split,
     layout.take_slice: take_slice,
     layout.pad: pad,
+    layout.arange: arange,
+    control.split_to_sequence: split_to_sequence,
+    arithmetic.maximum: functools.partial(extreme, "torch.maximum"),
+    arithmetic.minimum: functools.partial(extreme, "torch.minimum"),
     indexing.gather: gather,
     reduction.reduce_mean: functools.partial(reduce, "mean"),
     reduction.reduce_sum: functools.partial(reduce, "sum"),

@@ -16,6 +16,8 @@ _TABLE_OF_VECTORS = re.compile(r"embed|wte|wpe", re.IGNORECASE)
 
 def is_absent(bias: Value | None) -> bool:
     """Exporters write zeros for a bias that the layer does not have."""
+    if bias is not None and (node := bias.producer()) is not None and node.op_type in ("Expand", "Slice"):
+        return is_absent(node.inputs[0])
     array = constant(bias)
     return bias is None or (array is not None and not is_trained(bias) and not array.any())
 

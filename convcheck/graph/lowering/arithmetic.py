@@ -12,10 +12,6 @@ from convcheck.graph.model import Value, constant
 _DOUBLE, _INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 
 
-def erfc(write: Rewriter, x: Value) -> Value:
-    return write("Sub", 1.0, write("Erf", x))
-
-
 def expm1(write: Rewriter, x: Value) -> Value:
     """Near 0, 2t / (1 - t) with t = tanh(x/2) loses no digits."""
     wide = write.cast(x, _DOUBLE)
@@ -114,6 +110,8 @@ def scatter_elements(
     write: Rewriter, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     """As a ScatterND with every coordinate spelled out."""
+    if reduction == "mean":
+        raise Declined
     sizes, axis = shape(indices), axis % len(shape(x))
     chosen = write.cast(indices, _INT64)
     chosen = write("Where", write("Less", chosen, 0), write("Add", chosen, shape(x)[axis]), chosen)
@@ -134,7 +132,6 @@ def split(write: Rewriter, x: Value, sizes: Value | None = None, *, axis: int = 
 
 REWRITES: dict[str, Rewrite] = {
     "CumProd": cum_prod,
-    "Erfc": erfc,
     "Expm1": expm1,
     "EyeLike": eye_like,
     "GatherND": gather_nd,
