@@ -12,7 +12,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 
 from convcheck.graph.finish import finish
 from convcheck.graph.lowering.rewriter import Rewriter, apply
-from convcheck.graph.model import Graph, Value, all_nodes, name_of, reads
+from convcheck.graph.model import Graph, Value, all_nodes, name_of
 from convcheck.graph.origin import Origin
 from convcheck.graph.types import infer_types
 

@@ -47,21 +47,20 @@ class Processor:
         lanes, size = self.lanes(dtype), tvm.DataType(dtype).bits // 8
 
         def cycles(tile: tuple[int, int]) -> float:
-            height, vectors = tile[0], math.ceil(tile[1] / lanes)
+            height, vectors = tile[0], tile[1] // math.gcd(tile[1], lanes)
             # A product's latency, and the weights' way from the second-level cache, bound a step too.
             step = max(height * vectors / 2, 0.7 * (height + vectors), 4, 2.2 * vectors) + 0.1 * (height + vectors)
             ending = 2 * height * (tile[1] if columns % tile[1] else vectors) + 20
-            is_ragged = tile[1] % lanes not in (0, lanes // 2)
-            return (
-                math.ceil(rows / height) * math.ceil(columns / tile[1]) * (depth * step + ending) * (1 + is_ragged / 2)
-            )
+            return math.ceil(rows / height) * math.ceil(columns / tile[1]) * (depth * step + ending)
 
-        widths = [w for w in range(1, 6 * lanes + 1) if columns % w == 0 or (w % lanes == 0 and not must_divide)]
+        widths = [
+            w for w in range(1, 6 * lanes + 1) if columns % w == 0 or (w % min(lanes, 4) == 0 and not must_divide)
+        ]
         tiles = [
             (height, width)
             for width in widths
             for height in range(1, min(rows, _MOST_ROWS) + 1)
-            if (height + 1) * math.ceil(width / lanes) < self.registers
+            if (height + 1) * (width // math.gcd(width, lanes)) < self.registers
         ]
         height, width = min(tiles, key=cycles)
         count = math.ceil(rows / height)

@@ -73,7 +73,7 @@ def _product(
     tiles = compute(shape, sums, PRODUCT, rows=tile.rows, columns=tile.columns, run=tile.run, row_axes=len(rows))
     return compute(
         (*batch, *rows, columns),
-        lambda *i: tiles[(*i[: len(batch)], _ravelled(i[len(batch) : -1], rows), i[-1])],
+        lambda *i: tiles[(*i[: len(batch)], ravelled(i[len(batch) : -1], rows), i[-1])],
         "result",
     )
 
@@ -85,7 +85,7 @@ def _unravelled(flat: Index, sizes: Sequence[int]) -> list[Index]:
     ]
 
 
-def _ravelled(index: Sequence[Index], sizes: Sequence[int]) -> Index:
+def ravelled(index: Sequence[Index], sizes: Sequence[int]) -> Index:
     flat = index[0]
     for place, size in zip(index[1:], sizes[1:], strict=True):
         flat = flat * size + place

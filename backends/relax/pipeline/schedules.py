@@ -9,7 +9,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from .processor import Processor
-from .products import PRODUCT, STAGED
+from .products import PRODUCT, STAGED, ravelled
 from .rows import LANES
 
 _LEAST_THREADED = 16_384
@@ -57,20 +57,25 @@ class _Rules:
     def _tiled(self, product: _Block, result: _Block) -> None:
         schedule, notes = self.schedule, self.schedule.get(product).annotations
         height, width, run, axes = (int(notes[key]) for key in ("rows", "columns", "run", "row_axes"))
-        *leading, columns = schedule.get_loops(result)
-        runs, tiles, row = schedule.split(schedule.fuse(*leading[-axes:]), [None, run, height])
+        sizes = self._extents(schedule.get_loops(result))[-axes - 1 : -1]
+        # Had their loops only been fused, TVM could not tell which rows a tile reads where it spans two lines of a map.
+        index = [tirx.Var("i", "int64") for _ in schedule.get_loops(result)]
+        flat = [*index[: -axes - 1], ravelled(index[-axes - 1 : -1], sizes), index[-1]]
+        schedule.transform_block_layout(result, tirx.IndexMap(index, flat, None))
+        *batch, rows, columns = schedule.get_loops(result)
+        runs, tiles, row = schedule.split(rows, [None, run, height])
         blocks, column = schedule.split(columns, [None, width])
         schedule.reorder(runs, blocks, tiles, row, column)
-        schedule.vectorize(column)
+        self._unrolled(column, result)
         schedule.compute_at(product, tiles, preserve_unit_loops=True)
-        inner = schedule.get_loops(product)[len(leading) - axes + 3 :]
+        inner = schedule.get_loops(product)[len(batch) + 3 :]
         count = sum(variable.iter_type == tirx.IterVar.DataPar for variable in schedule.get(product).iter_vars)
         if self._extents(inner[:count]) != [*[1] * (count - 2), height, width]:  # A broadcast has enlarged the result.
             raise _NoFit
         schedule.reorder(*inner[count:], *inner[count - 2 : count])
         schedule.unroll(inner[count - 2])
-        schedule.vectorize(inner[count - 1])
-        self._threaded([*leading[:-axes], runs, blocks, tiles], math.prod(self._extents(inner)) // 16)
+        self._threaded([*batch, runs, blocks, tiles], math.prod(self._extents(inner)) // 16)
+        self._unrolled(inner[count - 1], product)
         schedule.decompose_reduction(product, inner[count])
 
     def _by_rows(self, earlier: list[_Block], last: _Block) -> None:
@@ -112,6 +117,12 @@ class _Rules:
         self._threaded(
             nest[:ahead], math.prod(extents) // max(math.prod(self._extents(nest[:ahead])), 1) * self._cost(block)
         )
+
+    def _unrolled(self, loop: _Loop, block: _Block) -> None:
+        """LLVM makes poor code of a vector whose length is no power of two."""
+        vectors, lanes = self.schedule.split(loop, [None, math.gcd(self._extents([loop])[0], self._lanes(block))])
+        self.schedule.unroll(vectors)
+        self.schedule.vectorize(lanes)
 
     def _vectorized(self, loop: _Loop, block: _Block) -> None:
         """A length that no vector divides is left to LLVM, which can end a loop with narrower ones."""

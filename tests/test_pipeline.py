@@ -1,0 +1,96 @@
+"""The default Relax pipeline against the stock one, on random shapes and for each vector width."""
+
+import numpy as np
+import pytest
+import tvm
+from scipy import special
+
+from convcheck.backends.relax.importer import import_graph
+from convcheck.backends.relax.machine import start
+from convcheck.backends.relax.pipeline import compile_kernels, kernels_of
+from convcheck.backends.relax.pipeline.processor import Processor
+from convcheck.backends.relax.pipeline.schedules import scheduled
+from support import graphs
+from support.graphs import build_here, normal
+
+
+def convolutions(random):
+    rank, groups = random.choice([1, 2, 2, 2, 3]), random.choice([1, 1, 2, 3])
+    first, second = groups * random.integers(1, 9), groups * random.choice([1, 5, 8, 24, 37])
+    kernel, pads = random.integers(1, 4, rank), random.integers(0, 3, 2 * rank).tolist()
+    strides, dilations = (random.integers(1, 3, rank).tolist() for _ in range(2))
+    text = f"""
+        a = Conv <group = {groups}, pads = {pads}, strides = {strides}, dilations = {dilations}> (x, w, b)
+        n = BatchNormalization(a, b, b, b, positive)  r = Clip(n, low, "")
+        d = Conv <group = {second}, pads = {[1] * 2 * rank}> (r, depthwise)  s = Sigmoid(d)  t = Mul(s, r)
+        m = GlobalAveragePool(t)  u = Add(t, m)  c = Concat <axis = 1> (u, n)
+        y = {random.choice(["MaxPool", "AveragePool"])} <kernel_shape = {[2] * rank}, pads = {[1] * 2 * rank}> (c)"""
+    weights = {"w": (second, first // groups, *kernel), "b": (second,), "depthwise": (second, 1, *[3] * rank)}
+    weights |= {"positive": np.full(second, 0.7, np.float32), "low": np.float32(-1)}
+    return (random.integers(1, 3), first, *random.integers(5, 12, rank)), text, weights
+
+
+def attention(random):
+    width, inner = random.choice([3, 16, 21, 48]), random.choice([1, 7, 32, 67])
+    text = f"""
+        n = LayerNormalization(x, gain, gain)  p = MatMul(n, w)  q = Gelu(p)
+        k = Transpose <perm = [0, 1, 3, 2]> (q)  s = MatMul(q, k)  a = Softmax(s)  v = MatMul(a, x)
+        m = Reduce{random.choice(["Mean", "Max", "Sum"])}(v, last)  c = Sub(v, m)  y = Tanh(c)"""
+    shape = (random.integers(1, 3), random.integers(1, 4), random.choice([1, 5, 16, 35]), width)
+    return shape, text, {"gain": (width,), "w": (width, inner), "last": np.array([-1])}
+
+
+def made(family, seed):
+    shape, text, weights = family(np.random.default_rng(seed))
+    graph = graphs.graph(f"(float{list(map(int, shape))} x) => (y) {{ {text} }}", opset=20, **weights)
+    return graph, {"x": normal(*shape)}
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", [convolutions, attention])
+def test_the_rules_compute_what_stock_does(family, seed):
+    graph, inputs = made(family, seed)
+    target = tvm.target.Target(
+        {"kind": "llvm", "mcpu": [str(tvm.target.codegen.llvm_get_system_cpu()), "x86-64"][seed % 2]}
+    )
+    got = start(compile_kernels(kernels_of(import_graph(graph)[0], target), target), ["x"], ["y"])(inputs)["y"]
+    expected = build_here("relax:pipeline=stock", graph, inputs).run(inputs)["y"]
+    np.testing.assert_allclose(got, expected, atol=2e-5 * max(np.abs(expected).max(), 1), strict=True)
+
+
+TARGETS = {
+    16: {"mcpu": "skylake-avx512"},
+    8: {"mcpu": "haswell"},
+    4: {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+}
+
+
+@pytest.mark.parametrize("lanes", TARGETS)
+def test_a_layer_is_one_tiled_kernel_for_the_targets_vectors(lanes):
+    text = """(float[1, 32, 13, 13] x) => (y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w)  n = BatchNormalization(a, b, b, b, one)  r = Relu(n)
+        c = Conv <pads = [1, 1, 1, 1]> (r, w)  s = Add(c, r)  y = Tanh(s) }"""
+    graph = graphs.graph(text, w=(32, 32, 3, 3), b=(32,), one=np.ones(32, np.float32))
+    target = tvm.target.Target({"kind": "llvm", **TARGETS[lanes]})
+    module = kernels_of(import_graph(graph)[0], target)
+    kernels = {name.name_hint: f for name, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)}
+    layers = [scheduled(f, Processor.of(target)).script() for name, f in kernels.items() if "convolution" in name]
+    assert (len(layers), len(kernels)) == (2, 4)  # The others change the layout at either end.
+    for script in layers:
+        assert all(
+            word in script for word in ("product_update", "T.parallel", "T.unroll", f"T.vectorized(T.int64({lanes}))")
+        )
+    compile_kernels(module, target)
+
+
+@pytest.mark.parametrize(
+    ("operator", "exact"), [("Exp", np.exp), ("Erf", special.erf), ("Tanh", np.tanh), ("Sigmoid", special.expit)]
+)
+def test_vectorized_functions_are_accurate_everywhere(operator, exact):
+    sizes = np.geomspace(1e-30, 1e30, 4000)
+    x = np.float32([*sizes, *-sizes, *np.linspace(-100, 100, 8186), 0, 88.7, 88.8, np.inf, -np.inf, np.nan])
+    got = build_here("relax", graphs.graph(f"(float[{len(x)}] x) => (y) {{ y = {operator}(x) }}"), {"x": x}).run(
+        {"x": x}
+    )
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(got["y"], exact(np.float64(x)).astype(np.float32), rtol=5e-7, atol=1.2e-38)
