@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from convcheck.commands.doctor import doctor
     from convcheck.commands.inspect import inspect
     from convcheck.commands.record import record
+    from convcheck.commands.repair import repair
     from convcheck.errors import ConvcheckError, ConversionError, UsageError
     from convcheck.results import Check, Output, Report
     from convcheck.run.bundle import load_bundle
@@ -31,6 +32,7 @@ __all__ = [
     "inspect",
     "load_bundle",
     "record",
+    "repair",
 ]
 
 # Names are imported on first use, so that `convcheck --help` does not wait for NumPy and ONNX.
@@ -48,6 +50,7 @@ _HOMES = {
     "inspect": "commands.inspect",
     "load_bundle": "run.bundle",
     "record": "commands.record",
+    "repair": "commands.repair",
 }
 
 

@@ -5,15 +5,16 @@ module must import its framework inside its methods, which run in a worker.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
+from convcheck.graph.origin import Origin
 from convcheck.results import Region
-from convcheck.tensors import Tensors, TensorSpec
+from convcheck.tensors import Array, Tensors, TensorSpec
 
 Runner = Callable[[Tensors], Tensors]
 """Named inputs to named outputs. It must not change its inputs."""
@@ -59,6 +60,33 @@ class Description:
     """Which of the options `training`, `signature` and `outputs` apply to it. Giving another is an error."""
 
 
+@dataclass(frozen=True)
+class Intermediate:
+    """A tensor inside a model. Its name is that of the graph's value, where the translation keeps names."""
+
+    name: str
+    origin: Origin
+    array: Array
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator of a model in one of its framework's own forms."""
+
+    name: str
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class SourcePart:
+    source: "Source"
+    inputs: Tensors
+    code: str
+    """The text of a reproducer's `model.py`."""
+    runner: str | None = None
+    """As `Engine.reproducer`, for the frontend's own translation of that file."""
+
+
 class Source(ABC):
     """A model in its own framework."""
 
@@ -83,6 +111,17 @@ class Source(ABC):
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         """Write the model in its framework's own `form`, for a backend that has an importer for that."""
         raise Unsupported(f"it needs a model that {form} can write, and this one is {self.describe().kind}")
+
+    def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
+        """For locating a fault of the translation, or of this model as a port."""
+        return ()
+
+    def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
+        return ()
+
+    def part(self, form: str, inputs: Tensors, names: Sequence[str]) -> SourcePart:
+        """Some steps, with their inputs on this sample. The form `graph` is the one that `translate` goes through."""
+        raise Unsupported(f"{self.describe().kind} cannot be cut into parts")
 
 
 class Frontend(Protocol):
@@ -129,6 +168,13 @@ class Engine:
         """Itself with TF32 products switched on, if its hardware has them. Otherwise the graph emulates them."""
         return None
 
+    def reproducer(self) -> str | None:
+        """The source of `run(model, inputs)` for a reproducer's script, which imports what it needs but not convcheck.
+
+        It gets the path of an ONNX file and a dict of arrays, and gives a list of arrays.
+        """
+        return None
+
     def require(self) -> None:
         """Import the framework, and raise `Unavailable`, with the remedy, if it cannot run here."""
 
@@ -147,6 +193,10 @@ class Backend(Engine, ABC):
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         """The ids of the nodes that it cannot build, each with the reason."""
         return {}
+
+    def without_our_kernels(self) -> dict[str, str] | None:
+        """The options under which its library runs bare. A fault that goes away under them is convcheck's own."""
+        return None
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
         """What else `inspect` should say of how it would build the graph."""
@@ -206,6 +256,8 @@ class Host(Protocol):
     def library_names(self) -> tuple[str, ...]: ...
 
     def require(self) -> None: ...
+
+    def reproducer(self) -> str | None: ...
 
     def lacks(self, graph: Graph) -> Mapping[str, str]: ...
 

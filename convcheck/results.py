@@ -17,6 +17,7 @@ GRAPH_CHECK = "graph"
 LOG_NAME = "convcheck.log"
 
 Verdict = Literal["pass", "fail", "incomplete"]
+Stage = Literal["translation", "passes", "lowering", "schedules", "backend", "region", "host", "precision", "port"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,51 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Culprit:
+    """A node that is wrong on its own, or the smallest group that is wrong together."""
+
+    nodes: tuple[str, ...]
+    ops: tuple[str, ...]
+    module: str
+    source: str
+    reproducer: str | None
+    """A folder, relative to the one that the report is saved in."""
+    stage: Stage
+    message: str
+    max_abs: float | None = None
+    z: float | None = None
+    region: int | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    complete: bool
+    message: str
+    """Why it blames no node, or how far it got."""
+    sample: str
+    builds: tuple[int, ...]
+    """The number of nodes in each part that it built."""
+    seconds: float
+    suspects: tuple[str, ...]
+    """What an unfinished search had left; or, where the error builds up, all nodes by the error that they add."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The error of one node: on the reference's inputs (local), and with all that came before it."""
+
+    node: str
+    op: str
+    module: str
+    source: str
+    local_max_abs: float | None
+    local_z: float | None
+    max_abs: float | None
+    relative: float | None
+    pairing: str = ""
+
+
+@dataclass(frozen=True)
 class Check:
     name: str
     status: Status
@@ -86,7 +132,7 @@ class Check:
     simulated: bool = False
     samples: int = 0
     outputs: tuple[Output, ...] = ()
-    culprits: tuple[Any, ...] = ()
+    culprits: tuple[Culprit, ...] = ()
     regions: tuple[Region, ...] = ()
     metrics: dict[str, float] = field(default_factory=dict)
     changed: tuple[Change, ...] = ()
@@ -97,6 +143,8 @@ class Check:
     shapes: tuple[str, ...] = ()
     """The input shapes that it was built for, where it is built once for each."""
     durations_s: dict[str, float] = field(default_factory=dict)
+    search: Search | None = None
+    layers: tuple[Layer, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -120,6 +168,10 @@ class Report:
     """The files and folders that `convert` wrote."""
     log: str = field(default="", repr=False, compare=False)
     """The end of what the frameworks printed. It is saved beside the JSON, not in it."""
+    files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """Reproducers and dumped tensors, under their paths in the report's folder."""
+    folder: str = field(default="", repr=False, compare=False)
+    """Where the run saved it."""
 
     @property
     def verdict(self) -> Verdict:
@@ -160,15 +212,17 @@ class Report:
         return registry.renderer("terminal")(self)
 
     def to_json(self) -> str:
-        body = dataclasses.asdict(self)
-        del body["log"]
+        body = dataclasses.asdict(dataclasses.replace(self, files={}))
+        del body["log"], body["files"], body["folder"]
         head = {"schema": SCHEMA, "verdict": self.verdict, "reference_metrics": self.reference_metrics}
         return json.dumps(_strict(head | body), indent=1) + "\n"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `report.json`, `report.html` and the log into `folder`."""
+        """Write `report.json`, `report.html` the log and any reproducers into `folder`."""
         out = make_folder(Path(folder))
         try:
+            for name, contents in self.files.items():
+                write_whole(make_folder((out / name).parent) / Path(name).name, contents)
             write_whole(out / "report.json", self.to_json())
             write_whole(out / "report.html", registry.renderer("html")(self))
             write_whole(out / LOG_NAME, self.log)

@@ -1,6 +1,7 @@
 """The report as a compact table, plain or in colour. Lines are left for the terminal to wrap."""
 
 import io
+from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -10,10 +11,11 @@ from convcheck.errors import counted, listing
 from convcheck.results import Check, Report
 from convcheck.text import printable
 
-from .figures import ACCURACY_COLUMNS, COLUMNS, accuracy_rows, figures_of, status_of
+from .figures import ACCURACY_COLUMNS, COLUMNS, LAYER_COLUMNS, accuracy_rows, figures_of, layer_row, stage_of, status_of
 
 _COLOURS = {"pass": "green", "fail": "red"}
-_OUTPUTS_SHOWN = 8
+_OUTPUTS_SHOWN = _CULPRITS_SHOWN = 8
+_LAYERS_SHOWN = 20
 
 
 def render(report: Report) -> str:
@@ -37,10 +39,11 @@ def _compose(report: Report) -> Text:
         *_table(("check", "status", "output", *COLUMNS), [row for check in report.checks for row in _rows(check)], 3),
         Text(),
         *_accuracy(report),
+        *(line for check in report.checks for line in _layers(check)),
     ]
     remarks = _remarks(report)
     verdict = _text(report.verdict.upper(), f"bold {_colour(report.verdict)}") + _text(f": {report.headline}")
-    return Text("\n").join([*lines, *remarks, *([Text()] if remarks else []), verdict])
+    return Text("\n").join([*lines, *remarks, *([Text()] if remarks else []), verdict, *_culprits(report)])
 
 
 def _rows(check: Check) -> list[list[Text]]:
@@ -54,6 +57,30 @@ def _rows(check: Check) -> list[list[Text]]:
     shown = worst_first[:_OUTPUTS_SHOWN] if crowded else check.outputs
     rows = [row("" if n else check.name, o.status, [o.name, *figures_of(o)]) for n, o in enumerate(shown)]
     return rows + [[Text(), Text(), _text(f"{len(check.outputs) - len(shown)} more", "dim")]] * crowded
+
+
+def _layers(check: Check) -> list[Text]:
+    """A long table is cut down to the nodes that add most. The report's files hold all."""
+    worst = sorted(check.layers, key=lambda layer: -(layer.local_z or 0))[:_LAYERS_SHOWN]
+    rows = [list(map(_text, layer_row(layer))) for layer in check.layers if layer in worst]
+    more = [_text(f"and {len(check.layers) - len(rows):,} more in the report", "dim")] * (len(rows) < len(check.layers))
+    return [*_table((f"{check.name}: node", *LAYER_COLUMNS[1:]), rows, 3), *more, Text()] if rows else []
+
+
+def _culprits(report: Report) -> list[Text]:
+    lines = []
+    for check in report.checks:
+        said = [
+            f"{culprit.message}. {stage_of(culprit)}"
+            + (f"Reproducer: {Path(report.folder, culprit.reproducer)}" if culprit.reproducer else "")
+            for culprit in check.culprits[:_CULPRITS_SHOWN]
+        ]
+        said += [f"and {counted(len(check.culprits) - len(said), 'more culprit')} in the report"] * (
+            len(check.culprits) > len(said)
+        )
+        said += [check.search.message] if check.search and check.search.message else []
+        lines += [_text(f"{check.name}: ", "bold red") + _text(line.strip()) for line in said]
+    return lines
 
 
 def _accuracy(report: Report) -> list[Text]:

@@ -30,7 +30,7 @@ def network(text=NETWORK):
 
 def run_alone(script):
     """In OUT, where importing convcheck fails."""
-    guard = "import sys; sys.modules['convcheck'] = None; import numpy as np; x = np.load('../x.npy')\n"
+    guard = "import sys; sys.path.append('.'); sys.modules['convcheck'] = None; import numpy as np; x = np.load('../x.npy')\n"
     subprocess.run([sys.executable, "-c", guard + script], cwd="convcheck-out", check=True, capture_output=True)
     return np.load("convcheck-out/y.npy")
 

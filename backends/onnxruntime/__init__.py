@@ -16,6 +16,14 @@ from convcheck.graph.precision import compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build
 
 _FILE = "model.onnx"
+_REPRODUCER = """def run(model, inputs):
+    import onnxruntime
+
+    print("ONNX Runtime", onnxruntime.__version__)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
+    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"]).run(None, inputs)
+"""
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class OnnxRuntime(Backend):
 
     def require(self) -> None:
         from . import session  # noqa: F401
+
+    def reproducer(self) -> str:
+        return _REPRODUCER.format(level="ORT_ENABLE_ALL" if self.optimizes else "ORT_DISABLE_ALL")
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
         """It has no table to ask, and refuses a graph as a whole."""

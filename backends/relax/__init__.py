@@ -14,6 +14,8 @@ from convcheck.graph.origin import count_operators
 from convcheck.graph.precision import SUMS, compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build, RegionCall, Runner
 
+from .reproducers import script
+
 _SCRIPT, _LIBRARY = "module.py", "model.so"
 _HOST_SCRIPT, _HOST_LIBRARY = "host.py", "host.so"
 
@@ -33,6 +35,12 @@ class Relax(Backend):
 
     def require(self) -> None:
         from . import importer, machine  # noqa: F401
+
+    def reproducer(self) -> str:
+        return script(self.importer)
+
+    def without_our_kernels(self) -> dict[str, str] | None:
+        return None if self.pipeline == "stock" else {"pipeline": "stock"}
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         from .importer import lacks

@@ -11,6 +11,18 @@ from convcheck.plugins import Accelerator, Runner
 
 from .support import NEWEST_OPSET, declines
 
+_REPRODUCER = """def run(model, inputs):
+    import onnx
+    import tensorrt
+    from polygraphy.backend import trt
+
+    print("TensorRT", tensorrt.__version__)
+    network = trt.network_from_onnx_path(str(model), strongly_typed=True)
+    with trt.TrtRunner(trt.engine_from_network(network, trt.CreateConfig(tf32={tf32}))) as runner:
+        results = runner.infer(inputs)
+        return [results[output.name].copy() for output in onnx.load(model).graph.output]
+"""
+
 
 @dataclass(frozen=True)
 class TensorRT(Accelerator):
@@ -35,6 +47,9 @@ class TensorRT(Accelerator):
 
     def with_tf32(self) -> Self:
         return replace(self, tf32=True)
+
+    def reproducer(self) -> str:
+        return _REPRODUCER.format(tf32=self.tf32)
 
     def declines(self, node: Node) -> str | None:
         return declines(node)

@@ -74,7 +74,6 @@ def compare(
     precision: Annotated[
         str | None, Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
     ] = None,
-    no_locate: Annotated[bool, Option("--no-locate", hidden=True)] = False,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
     **shared: Any,
 ) -> int:
@@ -103,6 +102,18 @@ def convert(
     with showing_progress() as progress:
         report = write_conversion(model, to, progress=progress, **shared)
     return show_report(report, shared["out"])
+
+
+@_command(*flags.CHECKING)
+def repair(
+    model: flags.Model, backend: Annotated[str, Option(metavar="SPEC", help="The backend to repair.")], **shared: Any
+) -> int:
+    """Search for a smallest plan under which a backend passes, and write it as plan.json in --out."""
+    from convcheck.cli.screen import show_repair, showing_progress
+
+    with showing_progress() as progress:
+        result = convcheck.repair(model, backend, progress=progress, **shared)
+    return show_repair(result, shared["out"])
 
 
 @_command(*flags.READING, flags.writing)

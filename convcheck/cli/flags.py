@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from convcheck.defaults import CONFIG, OUT, TIMEOUT
+from convcheck.defaults import CONFIG, LOCATE_TIME, OUT, TIMEOUT
 from convcheck.errors import UsageError
 
 _IMAGE_STEPS = ("resize", "crop", "mean", "std", "channels", "layout")
@@ -102,6 +102,22 @@ def judging(
 ) -> None: ...
 
 
+def locating(
+    plan: Annotated[Path | None, Option(metavar="FILE", help="Apply a plan that repair wrote.")] = None,
+    no_locate: Annotated[bool, Option("--no-locate", help="Do not search for the culprits of a failure.")] = False,
+    locate_time: Annotated[
+        float, Option(metavar="SECONDS", help="The limit for that search, for each check.")
+    ] = LOCATE_TIME,
+    layers: Annotated[bool, Option("--layers", help="Measure the local and accumulated error of every node.")] = False,
+    dump: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Save the tensors of a node or module; * is a wildcard.")
+    ] = None,
+    reproduce: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Write a reproducer for these nodes, right or wrong.")
+    ] = None,
+) -> None: ...
+
+
 def timing(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The limit for one build, or for one run of one sample.")
@@ -113,12 +129,14 @@ def writing(out: Annotated[Path, Option(metavar="DIR", help="The folder to write
 
 
 READING = (feeding, batching, loading, timing)
-CHECKING = (feeding, batching, judging, loading, timing, writing)
+CHECKING = (feeding, batching, judging, locating, loading, timing, writing)
 
 
 def as_arguments(parsed: dict[str, Any]) -> dict[str, Any]:
     """A command's parameters as the arguments of the library's function, which mostly have the same names."""
     arguments = {name: value for name, value in parsed.items() if name not in (*_IMAGE_STEPS, *_IDLE)}
+    if "no_locate" in parsed:
+        arguments["locate"] = not parsed["no_locate"]
     if "preprocess" in parsed:
         arguments["preprocess"] = {"preset": parsed["preprocess"], **{name: parsed[name] for name in _IMAGE_STEPS}}
     if "config" in parsed and parsed["config"] is None and Path(CONFIG).is_file():

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from convcheck.commands.doctor import Diagnosis
     from convcheck.commands.inspect import Inspection
     from convcheck.commands.record import Recording
+    from convcheck.commands.repair import Repair
     from convcheck.results import Report
 
 _QUIET_SECONDS = 3.0
@@ -41,7 +42,9 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
         nonlocal last
         # Loading is the first thing that can go wrong, and an error should stand alone.
         stage = step.split()[0]
-        if stage == "building" or (stage in ("comparing", "recording") and time.monotonic() - last > _QUIET_SECONDS):
+        if stage in ("building", "locating") or (
+            stage in ("comparing", "recording") and time.monotonic() - last > _QUIET_SECONDS
+        ):
             print(printable(step), file=sys.stderr, flush=True)
             last = time.monotonic()
 
@@ -59,6 +62,24 @@ def show_report(report: "Report", out: Path) -> int:
         _text(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
     )
     return report.exit_code
+
+
+def show_repair(repair: "Repair", out: Path) -> int:
+    status = show_report(repair.report, out)
+    if repair.plan is None:
+        failed = any(check.status in ("fail", "crashed", "unsupported") for check in repair.report.checks)
+        print("No plan helps." if failed else "No plan was written, since the check could not be made.")
+        return 1 if failed else status
+    path = shlex.quote(str(out / "plan.json"))
+    steps = repair.plan.summary()
+    print(
+        printable(
+            f"Repaired. Pass --plan {path} to compare or convert, which will:" if steps else "It needs no repair."
+        )
+    )
+    for step in steps:
+        print(printable(f"  {step}"))
+    return status
 
 
 def show_recording(recording: "Recording") -> None:

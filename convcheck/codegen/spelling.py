@@ -42,7 +42,7 @@ def identifier(text: str) -> str:
 
 def remark(text: str) -> str:
     """Fit for a comment or a docstring."""
-    return re.sub(r"[^a-zA-Z0-9_ .,:/()?-]", "?", text)
+    return re.sub(r"[^a-zA-Z0-9_ .,:;/()?'=+-]", "?", text)
 
 
 def literal(value: Any) -> str:

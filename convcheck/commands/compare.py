@@ -1,5 +1,6 @@
 """`compare` and `assert_equivalent`."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -36,9 +37,10 @@ def compare(
     """
     job = options.job_of(model, data, arguments)
     ports = [] if against is None else list(against) if isinstance(against, list | tuple) else [against]
-    specs = options.specs_of_backends(backends if backends is not None else () if ports else DEFAULT_BACKENDS)
+    usual = [job.plan.backend] if job.plan else () if ports else DEFAULT_BACKENDS
+    specs = options.specs_of_backends(backends if backends is not None else usual)
     renamed = {**job.config.map, **(map or {})}
-    contenders = lineup.line_up(specs, ports, precision, job.model.options.trust_code, renamed)
+    contenders = lineup.line_up(specs, ports, precision, job.model.options.trust_code, renamed, job.plan)
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))
@@ -46,6 +48,7 @@ def compare(
         session = Session(crew, job, contenders, renamed, progress)
         report = session.finish(folder, resume)
     if folder is not None:
+        report = dataclasses.replace(report, folder=str(folder))
         report.save(folder)
         session.tidy_up()
     return report

@@ -49,11 +49,11 @@ def write_conversion(
     """What was written stays in `out` even if it fails, beside the report that says so."""
     spec, job = _target(to), options.job_of(model, data, given)
     backend = make_backend(spec)
-    loading = dataclasses.replace(job.model.options, any_batch=not backend.needs_fixed_shapes)
+    loading = dataclasses.replace(job.model.options, any_batch=not backend.needs_fixed_shapes and job.plan is None)
     job = dataclasses.replace(job, model=dataclasses.replace(job.model, options=loading))
     folder, read = make_folder(Path(out)), list(_files([model, data, given.get("weights")]))
     delivery.require_room(folder, backend.file_names(), read)
-    contenders = lineup.line_up([spec], [], None, loading.trust_code, {})
+    contenders = lineup.line_up([spec], [], None, loading.trust_code, {}, job.plan)
     with Crew(job.timeout) as crew:
         staged = make_folder(crew.scratch / "written")
         next(c for c in contenders if isinstance(c, BackendContender) and c.spec == spec).folder = staged
@@ -64,7 +64,7 @@ def write_conversion(
         is_whole = any(c.samples for c in report.checks if c.name.startswith(spec.text))
         delivery.require_room(folder, backend.file_names(), read)
         written = delivery.deliver(staged, folder, backend.file_names()) if is_whole else ()
-    report = dataclasses.replace(report, written=written)
+    report = dataclasses.replace(report, written=written, folder=str(folder))
     report.save(folder)
     return report
 

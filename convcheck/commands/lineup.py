@@ -7,6 +7,7 @@ from typing import cast, get_args
 from convcheck.errors import CheckStopped, Unavailable, UsageError, listing
 from convcheck.graph.model import Graph, fresh_name, weight_bytes
 from convcheck.graph.narrowing import LOW_PRECISIONS, Precision
+from convcheck.graph.plan import Plan
 from convcheck.plugins import LoadOptions
 from convcheck.results import GRAPH_CHECK, Check
 from convcheck.run import memory
@@ -15,14 +16,31 @@ from convcheck.run.contenders import BackendContender, Contender, PortContender
 from convcheck.run.crew import Crew
 from convcheck.run.offload import Offload
 from convcheck.run.sources import identify
-from convcheck.run.spec import Spec
+from convcheck.run.spec import Spec, parse_spec
 
 
 def line_up(
-    specs: Sequence[Spec], ports: Sequence[object], precision: str | None, trust_code: bool, renamed: Mapping[str, str]
+    specs: Sequence[Spec],
+    ports: Sequence[object],
+    precision: str | None,
+    trust_code: bool,
+    renamed: Mapping[str, str],
+    plan: Plan | None,
 ) -> list[Contender]:
     """With no backend there is no `graph` check: our exporter's trouble must not fail the user's port."""
     contenders: list[Contender] = [BackendContender(spec, make_backend(spec)) for spec in _with_companions(specs)]
+    if plan is not None:
+        planned = [
+            c
+            for c in contenders
+            if isinstance(c, BackendContender) and _family(c.spec) == _family(parse_spec(plan.backend))
+        ]
+        if not planned:
+            raise UsageError(
+                f"the plan is for the backend '{plan.backend}', which this run lacks. Name it, or leave --plan out."
+            )
+        for contender in planned:
+            contender.plan = plan
     if precision is not None and (precision not in get_args(Precision) or not ports):
         raise UsageError(
             f"--precision says what the ports of --against compute in: {listing(get_args(Precision))}. "
@@ -35,6 +53,11 @@ def line_up(
     if not contenders:
         raise UsageError("there is nothing to compare with. Name a backend with --backends, or a port with --against.")
     return contenders
+
+
+def _family(spec: Spec) -> object:
+    """A plan also serves its backend's float32 companion, and its simulation."""
+    return make_backend(spec.without("simulate"))
 
 
 def _with_companions(specs: Sequence[Spec]) -> list[Spec]:
@@ -92,7 +115,7 @@ def add_simulations(contenders: list[Contender], crew: Crew) -> dict[str, str]:
                     f"{contender.name}:simulate", contender.spec.name, contender.spec.options | {"simulate": True}
                 )
                 twin = BackendContender(spec, backend)
-                twin.folder = contender.folder
+                twin.folder, twin.plan = contender.folder, contender.plan
                 contenders.insert(contenders.index(contender) + 1, twin)
             stand_ins[contender.name] = twin.name
     return stand_ins

@@ -9,12 +9,14 @@ from typing import Any, TypedDict, cast
 from convcheck.config import Bounds, Config, override, read_config
 from convcheck.data.reading import Data, reader_of
 from convcheck.data.shapes import parse_input
-from convcheck.defaults import TIMEOUT
+from convcheck.defaults import LOCATE_TIME, TIMEOUT
 from convcheck.errors import UsageError, suggestion
 from convcheck.files import require_readable
+from convcheck.graph.plan import Plan, read_plan
 from convcheck.judge.allowance import Tolerance
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
+from convcheck.locate.inquiry import Wishes
 from convcheck.plugins import LoadOptions
 from convcheck.run.feeding import Feeding
 from convcheck.run.sources import Model, identify
@@ -51,6 +53,12 @@ class Judging(Shared, total=False):
     rtol: float | None
     any_order: str | Iterable[str] | None
     max_accuracy_drop: float | str | None
+    plan: Location | Plan | None
+    locate: bool
+    locate_time: float
+    layers: bool
+    dump: str | Iterable[str] | None
+    reproduce: str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class Job:
     rules: Rules
     timeout: float
     notes: tuple[str, ...]
+    wishes: Wishes
+    plan: Plan | None
 
 
 def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> Job:
@@ -83,7 +93,14 @@ def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> J
     identified = identify(model, loading)
     config = Config() if config_path is None else read_config(Path(config_path))
     notes = () if config_path is None else (f"settings from {config_path}",)
-    return Job(identified, _feeding(data, shared, config), config, _rules(config, shared), timeout, notes)
+    named = (tuple(_names(shared.get(key))) for key in ("dump", "reproduce"))  # type: ignore[arg-type]
+    wishes = Wishes(
+        shared.get("locate", True), shared.get("locate_time", LOCATE_TIME), shared.get("layers", False), *named
+    )
+    if not wishes.seconds > 0:
+        raise UsageError(f"--locate-time cannot be {wishes.seconds}. Give a positive number of seconds.")
+    plan = given if (given := shared.get("plan")) is None or isinstance(given, Plan) else read_plan(Path(given))
+    return Job(identified, _feeding(data, shared, config), config, _rules(config, shared), timeout, notes, wishes, plan)
 
 
 def _path(location: Location | None) -> Path | None:

@@ -7,12 +7,13 @@ from pathlib import Path
 from convcheck.commands import lineup
 from convcheck.commands.options import Job
 from convcheck.data.streams import only, spooled
-from convcheck.errors import Crashed
+from convcheck.errors import Crashed, Failed
 from convcheck.graph.decisions import detection_outputs
-from convcheck.graph.model import Graph
+from convcheck.graph.model import Graph, digest_of
 from convcheck.judge.gauge import Gauge
 from convcheck.judge.tally import Tally
 from convcheck.judge.verdict import Circumstances, conclude
+from convcheck.locate.inquiry import Inquiry, Lead
 from convcheck.results import Check, Report
 from convcheck.run import memory, registry
 from convcheck.run.checkpoint import Checkpoint
@@ -41,9 +42,9 @@ class Session:
         self._translations = Translations(self._source, crew.scratch)
         for contender in contenders[: memory.checks_at_once(0)]:
             contender.start(crew)
-        envelopes = Envelopes(crew, self._translations)
+        self._envelopes = Envelopes(crew, self._translations)
         if rules.tolerance is None:
-            envelopes.start()
+            self._envelopes.start()
         with self._stopwatch.timing("load"):
             self._source.load()
         self._stand_ins = lineup.add_simulations(contenders, crew)
@@ -52,17 +53,39 @@ class Session:
             self._first, self._dataset = choose_samples(job.feeding, self._source, self._translations)
             self._reference = Reference(self._source, self._first, self._dataset, renamed)
             rules.check_names(self._reference.first)
-            needs_graph = rules.tolerance is None or any(isinstance(c, BackendContender) for c in contenders)
+            needs_graph = (
+                rules.tolerance is None or job.wishes.dump or any(isinstance(c, BackendContender) for c in contenders)
+            )
             made = self._translations.graph_for(self._first.inputs) if needs_graph else None
         lineup.check_map(renamed, [*self._first.inputs, *self._reference.first])
         self._graph: Graph | None = made.graph if isinstance(made, Translation) else None
         if not rules.any_order and self._graph is not None:
             rules = dataclasses.replace(rules, any_order=self._detections(self._graph))
         self._rules, self._renamed = rules, renamed
+        job.wishes.check_names(list(self._graph.graph) if self._graph else [])
+        if job.plan is not None:
+            job.plan.require_model(self.fingerprint(), self._graph, job.model.label)
+        self.inquiry = Inquiry(crew, self._source, self._translations, self._envelopes, job.wishes)
+        self.is_for_repair = False
+        """The data is then kept for further runs, and what a backend lacks is located too."""
+        self._tally(contenders)
+
+    def fingerprint(self) -> str:
+        return self._source.fingerprint() or (digest_of(self._graph) if self._graph else "")
+
+    def line_up(self, contenders: list[Contender]) -> None:
+        """Other checks, for another `finish`."""
+        self._stand_ins = lineup.add_simulations(contenders, self._crew)
+        self._tally(contenders)
+
+    def _tally(self, contenders: list[Contender]) -> None:
+        """Only nodes that a plan keeps in float32 change the envelope."""
+        keys = {c: (c.precision, c.plan if c.plan and c.plan.nodes("float32") else None) for c in contenders}
         gauges = {
-            c.precision: Gauge(functools.partial(envelopes.make, c.precision), rules, c.precision) for c in contenders
+            key: Gauge(functools.partial(self._envelopes.make, *key), self._rules, key[0], " planned" * bool(key[1]))
+            for key in keys.values()
         }
-        self._tallies = {contender: Tally(gauges[contender.precision]) for contender in contenders}
+        self._tallies = {contender: Tally(gauges[key]) for contender, key in keys.items()}
 
     def keep_to_one_build(self, needs_fixed_shapes: bool) -> None:
         """Leave out the samples that what is built for the first one cannot take."""
@@ -83,7 +106,9 @@ class Session:
         self._checkpoint = Checkpoint(out, self._identity() if out else {}, self._tallies)
         notes = [self._checkpoint.restore()] if resume else []
         turns = lineup.in_turns(list(self._tallies), self._graph)
-        dataset = spooled(self._dataset, self._crew.scratch / "samples") if len(turns) > 1 else self._dataset
+        if len(turns) > 1 or self.is_for_repair:
+            self._dataset = spooled(self._dataset, self._crew.scratch / "samples")
+        dataset = self._dataset
         comparison = Comparison(
             self._crew,
             self._reference,
@@ -94,7 +119,10 @@ class Session:
             self._tell,
         )
         for turn in turns:
-            comparison.run(dataset, turn)
+            comparison.run(dataset, turn, is_last=turn is turns[-1])
+        self.inquiry.begin()
+        with self._stopwatch.timing("locate"):
+            checks = tuple(self._followed(contender, self._check(contender)) for contender in self._tallies)
         source = self._source.description
         notes += [f"rows of {', '.join(self._rules.any_order)} are matched in any order"] * bool(self._rules.any_order)
         return Report(
@@ -103,11 +131,12 @@ class Session:
             reference=self._reference.name,
             data=dataset.description,
             inputs=tuple(str(spec) for spec in specs_of(self._first.inputs)),
-            checks=tuple(self._check(contender) for contender in self._tallies),
+            checks=checks,
             notes=(*self._job.notes, *source.notes, *dataset.notes, *self._reference.notes, *notes),
             durations_s=self._stopwatch.seconds | {"total": self._stopwatch.elapsed},
             versions=registry.run_versions([*source.libraries, *(name for c in self._tallies for name in c.libraries)]),
             log=self._crew.log_tail(),
+            files=self.inquiry.files,
         )
 
     def tidy_up(self) -> None:
@@ -116,6 +145,23 @@ class Session:
             self._checkpoint.save(now=True)
         else:
             self._checkpoint.discard()
+
+    def _followed(self, contender: Contender, check: Check) -> Check:
+        tally, symptoms = self._tallies[contender], ("crashed", "unsupported") if self.is_for_repair else ("crashed",)
+        overflowed = tally.gauge.readings.overflowed_on if check.status == "fail" else None
+        stopped = contender.stopped_on if isinstance(contender, BackendContender) else None
+        if check.status == "fail":
+            is_refused = isinstance(contender.stopped, Failed) and not contender.stopped.regions
+            faulty = self._first if contender.history.facts.fault else None
+            sample = tally.worst[1] if tally.worst else overflowed or faulty or (stopped if is_refused else None)
+        else:
+            sample = stopped if check.status in symptoms and self._graph is not None else None
+        if sample is not None and self._job.wishes.locate:
+            self._tell(f"locating the fault of {contender.name}")
+        inherits = tally.follows_graph and tally.worst is not None and overflowed is None
+        check = self.inquiry.follow(Lead(contender, check, sample or self._first, sample is not None, inherits))
+        contender.close()
+        return check
 
     def _detections(self, graph: Graph) -> tuple[str, ...]:
         """Not a count of them, which has no rows to move."""

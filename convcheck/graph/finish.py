@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from convcheck.graph.model import Graph, Node, Value, all_nodes, detach, fresh_name, is_used, name_of
-from convcheck.graph.origin import Origin, origin_of, set_origin
+from convcheck.graph.origin import Origin, keep_source_name, origin_of, set_origin
 from convcheck.graph.types import infer_types
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
@@ -96,4 +96,5 @@ def _name_values(graph: Graph, interface: dict[Value, str]) -> None:
         for value in weights:
             scope.initializers.add(value)
     for value, name in interface.items():
+        keep_source_name(value)
         value.name = name

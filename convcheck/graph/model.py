@@ -1,6 +1,7 @@
 """The graph's types, and small questions about it."""
 
 import contextlib
+import hashlib
 import mmap
 from collections.abc import Container, Iterator
 from typing import Any
@@ -63,6 +64,19 @@ def borrowed(tensor: ir.TensorProtocol) -> Iterator[Array]:
 def weight_bytes(graph: Graph) -> int:
     values = graph.graph.initializers.values()
     return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+
+
+def digest_of(graph: Graph) -> str:
+    """Of its nodes and weights."""
+    digest = hashlib.sha256()
+    for node in all_nodes(graph):
+        digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
+    for value in (value for scope in graph.graphs() for value in scope.initializers.values()):
+        digest.update(f"{spec_of(value)}".encode())
+        if value.const_value is not None:
+            with borrowed(value.const_value) as array:
+                digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:

@@ -13,6 +13,7 @@ from convcheck.graph.finish import remove_dead_nodes
 from convcheck.graph.lowering.opsets import with_opset
 from convcheck.graph.model import Graph, Node, Value, bodies, constant, name_of, schema_of, varying_nodes
 from convcheck.graph.origin import count_operators, describe
+from convcheck.graph.plan import is_marked
 from convcheck.graph.precision import FLOAT_TYPES, cast_input, cast_result, reads_type, widen
 
 Precision = Literal["fp32", "fp16", "bf16", "tf32", "fp64"]
@@ -53,13 +54,18 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
     if precision == "bf16" and graph.opset_imports.get("", 0) < _FIRST_OPSET_WITH_BFLOAT16:
         graph = with_opset(graph, _FIRST_OPSET_WITH_BFLOAT16) or graph
     graph = graph.clone()
-    nodes = [node for node in varying_nodes(graph) if reads_type(node, _FLOAT)]
+    nodes = [node for node in varying_nodes(graph) if reads_type(node, _FLOAT) and not is_marked(node, "float32")]
     if precision != "tf32":
         return _in_half(graph, nodes, HALVES[precision])
     for node in nodes:
         if node.op_type in _PRODUCTS:
             node.metadata_props[_TF32_MARK] = "1"
     return Narrowed(graph)
+
+
+def is_narrowed(node: Node) -> bool:
+    """Whether a half precision would apply to it."""
+    return not node.domain and not bodies(node) and node.op_type not in _LEFT_ALONE
 
 
 def is_tf32(node: Node) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from convcheck.errors import counted, listing
-from convcheck.graph.model import Graph, Node, all_nodes, name_of
+from convcheck.graph.model import Graph, Node, Value, all_nodes, name_of
 
 _FIELDS = ("module", "source", "operator")
+_SOURCE_NAME = "convcheck.source_name"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ def set_origin(node: Node, origin: Origin) -> None:
     for name in _FIELDS:
         if text := getattr(origin, name):
             node.metadata_props[f"convcheck.{name}"] = text
+
+
+def source_name_of(value: Value) -> str:
+    """The name of the tensor in the source's own framework."""
+    return value.metadata_props.get(_SOURCE_NAME) or name_of(value)
+
+
+def keep_source_name(value: Value) -> None:
+    """Before it is renamed."""
+    value.metadata_props.setdefault(_SOURCE_NAME, value.name or "")
 
 
 def describe(node: Node) -> str:

@@ -23,7 +23,7 @@ class Partition:
     """Why each other node stays on the host."""
 
 
-def partition(graph: Graph, declines: Callable[[Node], str | None]) -> Partition:
+def partition(graph: Graph, declines: Callable[[Node], str | None], needs_shapes: bool = True) -> Partition:
     """Give the accelerator every node that it takes, in as few convex regions as there can be in sequence.
 
     A node's stage counts the times that the longest path to it leaves the accelerator. A path that leaves a
@@ -35,7 +35,7 @@ def partition(graph: Graph, declines: Callable[[Node], str | None]) -> Partition
     stages: dict[int, list[Node]] = {}
     for node in host.graph:
         earlier = [producer for value in reads(node) if (producer := value.producer()) is not None]
-        if reason := _without_fixed_types(node) or declines(node):
+        if reason := (_without_fixed_types(node) if needs_shapes else None) or declines(node):
             declined[name_of(node)] = reason
             ready[node] = max((ready[p] + (p.name not in declined) for p in earlier), default=0)
         else:

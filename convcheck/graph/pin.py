@@ -28,7 +28,7 @@ Evaluate = Callable[[Graph], Tensors]
 """Runs a graph that has no inputs."""
 
 # Folding these would turn a random draw into a constant, or a quantized model into a float one.
-_NEVER_FOLDED = frozenset(
+NEVER_FOLDED = frozenset(
     {
         "Bernoulli",
         "DequantizeLinear",
@@ -105,7 +105,7 @@ def constant_results(node: Node, graph: Graph, evaluate: Evaluate) -> dict[Value
         return {outputs[0]: array}
     if node.op_type == "Transpose" and (array := constant(inputs[0])) is not None:  # A view costs no memory.
         return {outputs[0]: array.transpose(attribute(node, "perm"))}
-    if node.op_type in _NEVER_FOLDED or bodies(node) or any(value.const_value is None for value in inputs):
+    if node.op_type in NEVER_FOLDED or bodies(node) or any(value.const_value is None for value in inputs):
         return None
     if not all(isinstance(value.type, ir.TensorType) for value in outputs):
         return None

@@ -25,6 +25,11 @@ def save(graph: Graph, path: Path) -> None:
     )
 
 
+def save_beside_weights(graph: Graph, path: Path) -> None:
+    """For a part of a graph that was loaded from the same folder. It points to that one's weights."""
+    ir.save(graph, path, format="protobuf")
+
+
 def export(graph: Graph, path: Path) -> None:
     """For the user: one file, unless the weights are too large for that."""
     if weight_bytes(graph) > LARGEST_MESSAGE:

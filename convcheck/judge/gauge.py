@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from convcheck.data.sample import Sample
 from convcheck.graph.narrowing import Precision
 from convcheck.judge.allowance import LIMIT, Allowance, by_envelope, by_scale, by_tolerance, finite_size
 from convcheck.judge.case import Allowances, Case
@@ -32,6 +33,7 @@ class Readings:
     fallbacks: dict[str, str] = field(default_factory=dict)
     """Why an output was judged without an envelope."""
     overflows: tuple[str, ...] = ()
+    overflowed_on: Sample | None = None
     resolutions: dict[str, float] = field(default_factory=dict)
     """For each output, the error that a typical element is allowed, as a share of its size."""
     all_given: bool = False
@@ -39,7 +41,9 @@ class Readings:
 
 
 class Gauge:
-    def __init__(self, make_envelope: MakeEnvelope, rules: Rules, precision: Precision = "fp32") -> None:
+    def __init__(self, make_envelope: MakeEnvelope, rules: Rules, precision: Precision = "fp32", key: str = "") -> None:
+        """`key` tells it from other gauges of the same precision, as under a plan."""
+        self.key = f"{precision}{key}"
         self._make_envelope = make_envelope
         self.rules, self.precision = rules, precision
         self.readings = Readings()
@@ -47,7 +51,7 @@ class Gauge:
     def estimate(self, case: Case) -> Allowances | None:
         """Cheap allowances that err on the narrow side, or None if this sample should have its own."""
         readings = self.readings
-        if readings.all_given or (self.precision, False) in case.allowances or readings.measured < _FIRST_SAMPLES:
+        if readings.all_given or (self.key, False) in case.allowances or readings.measured < _FIRST_SAMPLES:
             return None
         if readings.measured < _MOST_IN_SEARCH_OF_POWER and readings.power.could_gain(case):
             return None
@@ -57,11 +61,11 @@ class Gauge:
         return {name: given.get(name) or readings.screens[name].estimate(y) for name, y in case.reference.items()}
 
     def measure(self, case: Case, thorough: bool = False) -> Allowances:
-        if (self.precision, thorough) not in case.allowances:
-            allowances = case.allowances[self.precision, thorough] = self._allowances(case, thorough)
+        if (self.key, thorough) not in case.allowances:
+            allowances = case.allowances[self.key, thorough] = self._allowances(case, thorough)
             if not thorough:
                 self._learn(case, allowances)
-        return case.allowances[self.precision, thorough]
+        return case.allowances[self.key, thorough]
 
     def resized_by_a_tie(self, case: Case, outputs: Tensors) -> set[str]:
         """The outputs that have another shape than the reference, if a noisy run gave the same rows as they have."""
@@ -101,7 +105,8 @@ class Gauge:
         envelope = self._make_envelope(case.sample.inputs, thorough, self.rules.any_order)
         if isinstance(envelope, str):
             return given | {name: self._fall_back(name, array, envelope) for name, array in rest.items()}
-        self.readings.overflows = self.readings.overflows or envelope.overflows
+        if envelope.overflows and not self.readings.overflows:
+            self.readings.overflows, self.readings.overflowed_on = envelope.overflows, case.sample
         trusted = {name: self._trusted(name, case, envelope) for name in rest}
         if not thorough and None in trusted.values() and not self.readings.fallbacks:
             return self.measure(case, thorough=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from convcheck.data.sample import Sample
 from convcheck.judge.allowance import LIMIT, Allowance
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.gauge import Gauge
@@ -16,7 +17,7 @@ from convcheck.tensors import Array, Tensors, show_shape
 
 # Against an estimate, a sample below the first looks right, and one above the second is beyond any doubt.
 _LOOKS_RIGHT = LIMIT / 2
-_GROSS = 64 * LIMIT
+GROSS = 64 * LIMIT
 _DOUBTS_KEPT = 2
 
 
@@ -56,6 +57,8 @@ class Tally:
         self.outputs: dict[str, OutputTally] = {}
         self.follows_graph = True
         """Whether, wherever it failed, it would have passed against the outputs of the `graph` check."""
+        self.worst: tuple[float, Sample] | None = None
+        """The sample that failed by most, with its z."""
         self._doubts: list[tuple[float, Case, Tensors]] = []
 
     @property
@@ -100,11 +103,12 @@ class Tally:
                 tally.differences = differences + (tally.differences or Differences())
             if name in excused and outputs[name].dtype == reference.dtype:
                 tally.resized_samples += 1
-            elif misfit := _misfit(got, reference):
-                tally.misfit = tally.misfit or misfit
+            elif fault := misfit(got, reference):
+                tally.misfit = tally.misfit or fault
                 tally.failed_samples += 1
                 tally.z = math.inf
-                self.follows_graph = False
+                self.follows_graph &= not misfit((case.witness or {}).get(name), got) if got is not None else False
+                self._note(math.inf, case)
             else:
                 comparable[name] = outputs[name]
         return comparable
@@ -119,22 +123,28 @@ class Tally:
             allowances = self.gauge.measure(case, thorough=True)
         for name, got in outputs.items():
             self.outputs[name].record(case, got, case.reference[name], allowances[name])
+        if suspects and (z := max(_scores(case, outputs, allowances).values())) > LIMIT:
+            self._note(z, case)
         for name in suspects:
             other = (case.witness or {}).get(name)
-            self.follows_graph &= not _misfit(other, outputs[name]) and (
+            self.follows_graph &= not misfit(other, outputs[name]) and (
                 other is not None and allowances[name].worst(outputs[name], other) <= LIMIT
             )
 
+    def _note(self, z: float, case: Case) -> None:
+        if self.worst is None or z > self.worst[0]:
+            self.worst = z, case.sample
+
     def _beyond_doubt(self, scores: dict[str, float], suspects: list[str]) -> bool:
         """Once an output has failed, further gross errors in it need no costly second look."""
-        return all(self.outputs[name].failed_samples and scores[name] > _GROSS for name in suspects)
+        return all(self.outputs[name].failed_samples and scores[name] > GROSS for name in suspects)
 
 
 def _scores(case: Case, outputs: Tensors, allowances: Allowances) -> dict[str, float]:
     return {name: allowances[name].worst(got, case.reference[name]) for name, got in outputs.items()}
 
 
-def _misfit(got: Array | None, reference: Array) -> str:
+def misfit(got: Array | None, reference: Array) -> str:
     if got is None:
         return "is missing"
     if got.shape != reference.shape:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.graph import storage
+from convcheck.graph.model import Graph
+from convcheck.graph.plan import Plan, marked
 from convcheck.plugins import Build
 from convcheck.results import Region
 from convcheck.run import memory
@@ -25,6 +27,7 @@ class Order:
     outputs: tuple[str, ...]
     folder: Path | None = None
     """Where to write the regenerated model, which is then loaded from there."""
+    plan: Plan | None = None
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,21 @@ class Survey:
 
 class Builder:
     def __init__(self, spec: Spec) -> None:
-        self._backend, self._precision = make_backend(spec), precision_of(spec)
+        self._spec, self._backend, self._precision = spec, make_backend(spec), precision_of(spec)
         self._backend.require()
         self._builds: dict[Order, Build] = {}
 
     def build(self, order: Order) -> Facts:
-        built = self._built(order)
-        return Facts(built.notes, built.regions, built.proves_nothing, built.fault)
+        return _facts(self._built(order))
+
+    def run_once(self, spec: Spec, order: Order, inputs: Tensors) -> tuple[Tensors, Facts]:
+        """A part, on any backend that this worker can import."""
+        self._builds.clear()
+        built = _build(spec, order)
+        return {name: to_array(output) for name, output in built.run(inputs).items()}, _facts(built)
+
+    def write_prepared(self, spec: Spec, order: Order, path: Path) -> None:
+        storage.save(prepare(make_backend(spec), _graph(order), _shapes(order), precision_of(spec)).whole(), path)
 
     def run(self, order: Order, inputs: Tensors) -> tuple[Tensors, float]:
         """Also gives the seconds that it took."""
@@ -65,7 +76,7 @@ class Builder:
     def survey(self, order: Order) -> Survey:
         if self._backend.source_form is not None:  # Such an importer says what it lacks only by failing.
             return Survey(notes=self._built(order).notes)
-        prepared = prepare(self._backend, storage.load(order.path), _shapes(order), self._precision)
+        prepared = prepare(self._backend, _graph(order), _shapes(order), self._precision)
         beyond = (f"outside the range: {constant}" for constant in prepared.beyond_range)
         return Survey(prepared.lacks, (*prepared.backend.remarks(prepared.graph), *prepared.notes, *beyond))
 
@@ -74,13 +85,23 @@ class Builder:
         if order not in self._builds:
             while self._builds and memory.is_over_its_share():
                 del self._builds[next(iter(self._builds))]
-        self._builds[order] = self._builds.pop(order) if order in self._builds else self._build(order)
+        self._builds[order] = self._builds.pop(order) if order in self._builds else _build(self._spec, order)
         return self._builds[order]
 
-    def _build(self, order: Order) -> Build:
-        if self._backend.source_form is not None:
-            return self._backend.build_from_source(order.path, [spec.name for spec in order.inputs], order.outputs)
-        return build(self._backend, storage.load(order.path), _shapes(order), self._precision, order.folder)
+
+def _build(spec: Spec, order: Order) -> Build:
+    backend = make_backend(spec)
+    if backend.source_form is not None:
+        return backend.build_from_source(order.path, [spec.name for spec in order.inputs], order.outputs)
+    return build(backend, _graph(order), _shapes(order), precision_of(spec), order.folder)
+
+
+def _graph(order: Order) -> Graph:
+    return marked(storage.load(order.path), order.plan)
+
+
+def _facts(built: Build) -> Facts:
+    return Facts(built.notes, built.regions, built.proves_nothing, built.fault)
 
 
 def _shapes(order: Order) -> dict[str, tuple[int, ...]]:

@@ -49,7 +49,7 @@ class Checkpoint:
     def __init__(self, out: Path | None, identity: Mapping[str, str], tallies: dict[Contender, Tally]) -> None:
         self._path = None if out is None else out / FILE_NAME
         self._identity, self._tallies = dict(identity), tallies
-        self._gauges = {tally.gauge.precision: tally.gauge for tally in tallies.values()}
+        self._gauges = {tally.gauge.key: tally.gauge for tally in tallies.values()}
         self._digests: dict[str, int] = {}
         """For each check, a digest of the samples that it has seen."""
         self._due = 0.0
@@ -68,8 +68,8 @@ class Checkpoint:
             raise UsageError(f"{self._path} is damaged ({brief(error)}). Run again without --resume.") from error
         for contender in self._tallies:
             self._tallies[contender], contender.history = saved[contender.name]
-        for precision, gauge in self._gauges.items():
-            gauge.readings = readings[precision]
+        for key, gauge in self._gauges.items():
+            gauge.readings = readings[key]
         return f"resumed after sample {max(tally.samples for tally in self._tallies.values()):,}"
 
     def advanced(self, digest: int, sample: Sample) -> int:
@@ -94,7 +94,7 @@ class Checkpoint:
         if self._path is None or (start < self._due and not now):
             return
         saved = {contender.name: (tally, contender.history) for contender, tally in self._tallies.items()}
-        readings = {precision: gauge.readings for precision, gauge in self._gauges.items()}
+        readings = {key: gauge.readings for key, gauge in self._gauges.items()}
         buffer = io.BytesIO()
         for part in (self._identity, (saved, readings, self._digests)):
             _Pickler(buffer).dump(part)
@@ -118,7 +118,7 @@ class Checkpoint:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> str | None:
-        return value.precision if isinstance(value, Gauge) else None
+        return value.key if isinstance(value, Gauge) else None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -126,8 +126,8 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._gauges = gauges
 
-    def persistent_load(self, precision: Any) -> Gauge:
-        return self._gauges[precision]
+    def persistent_load(self, key: Any) -> Gauge:
+        return self._gauges[key]
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _PLAIN.get(module, "").split():

@@ -29,7 +29,7 @@ class Comparison:
     stopwatch: Stopwatch
     progress: Progress
 
-    def run(self, dataset: Dataset, turn: Sequence[Contender]) -> None:
+    def run(self, dataset: Dataset, turn: Sequence[Contender], is_last: bool) -> None:
         """One pass over the data, with these contenders side by side. Each begins after the samples it has seen."""
         for contender in turn:
             contender.start(self.crew)
@@ -56,15 +56,16 @@ class Comparison:
                 self.checkpoint.require_same_data(contender, None)
         with self.stopwatch.timing("judge"):
             for contender in turn:
-                contender.close()
                 self.tallies[contender].settle()
+                if not (is_last and self.tallies[contender].failed):  # The search for culprits can use its worker.
+                    contender.close()
 
     def _compare(self, sample: Sample, running: Sequence[Contender], stage: str) -> list[Contender]:
         """Gives those that ran."""
         with self.stopwatch.timing("reference"):
             reference = self.reference.outputs(sample)
         with self.stopwatch.timing(stage):
-            results = self._results(running, sample.inputs, reference)
+            results = self._results(running, sample, reference)
         with self.stopwatch.timing("judge"):
             witness = next((outputs for c, outputs in results.items() if c.name == GRAPH_CHECK), None)
             case = Case(sample, reference, witness)
@@ -72,18 +73,18 @@ class Comparison:
                 self.tallies[contender].take(case, outputs)
         return list(results)
 
-    def _results(self, running: Sequence[Contender], inputs: Tensors, reference: Tensors) -> dict[Contender, Tensors]:
+    def _results(self, running: Sequence[Contender], sample: Sample, reference: Tensors) -> dict[Contender, Tensors]:
         waits: dict[Contender, Callable[[], Tensors]] = {}
         for contender in running:
             try:
-                task = contender.task(inputs, reference, self.translations)
+                task = contender.task(sample.inputs, reference, self.translations)
                 waits[contender] = task if contender.runs_here else self.crew.submit(task).result
             except CheckStopped as error:
-                contender.stop(error)
+                contender.stop(error, sample)
         results = {}
         for contender in sorted(waits, key=lambda contender: not contender.runs_here):
             try:
                 results[contender] = waits[contender]()
             except CheckStopped as error:
-                contender.stop(error)
+                contender.stop(error, sample)
         return results

@@ -6,9 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
+from convcheck.data.sample import Sample
 from convcheck.errors import CheckStopped, Failed
 from convcheck.graph.narrowing import HALVES, Precision
+from convcheck.graph.origin import Origin
+from convcheck.graph.plan import Plan
 from convcheck.plugins import Backend
 from convcheck.results import Check
 from convcheck.run.backends import precision_of
@@ -19,6 +23,7 @@ from convcheck.run.pairing import Pairing
 from convcheck.run.sources import Model, OpenSource
 from convcheck.run.spec import Spec
 from convcheck.run.stopwatch import Stopwatch
+from convcheck.run.store import Store
 from convcheck.run.translations import Translations
 from convcheck.tensors import Tensors, is_float, specs_of
 
@@ -60,12 +65,14 @@ class Contender(ABC):
         # The reference is no more exact than the model's own types, so float64 is judged by those.
         self.precision: Precision = "fp32" if precision == "fp64" else precision
         self.stopped: CheckStopped | None = None
+        self.stopped_on: Sample | None = None
+        self.plan: Plan | None = None
         self.history = History()
         self.libraries: tuple[str, ...] = ()
 
     def identity(self) -> str:
         """What must be the same for a run to be resumed."""
-        return f"{self.name} in {self.precision}"
+        return f"{self.name} in {self.precision} {self.plan or ''}"
 
     @abstractmethod
     def start(self, crew: Crew) -> None:
@@ -82,8 +89,8 @@ class Contender(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def stop(self, error: CheckStopped) -> None:
-        self.stopped = error
+    def stop(self, error: CheckStopped, sample: Sample | None = None) -> None:
+        self.stopped, self.stopped_on = error, sample
         if isinstance(error, Failed):
             self.history.learn(Facts(regions=error.regions))
         self.close()
@@ -98,7 +105,7 @@ class Contender(ABC):
             simulated=self.simulated,
             regions=history.facts.regions,
             latency_ms={"median": 1000 * timings[len(timings) // 2]} if timings else {},
-            notes=history.facts.notes,
+            notes=(*history.facts.notes, *(f"plan: {step}" for step in (self.plan.summary() if self.plan else ()))),
             shapes=tuple(history.shapes),
             durations_s=history.stopwatch.seconds,
         )
@@ -142,6 +149,14 @@ class BackendContender(Contender):
 
         return run
 
+    def ask(self, crew: Crew, method: str, *arguments: object, limit: float) -> Any:
+        """Call its `Builder`, in a new worker if the last has ended."""
+        if self._started is not None and not self._worker.alive:
+            self._started = None
+        self.start(crew)
+        self.wait_for_start()
+        return self._worker.call(method, *arguments, doing="building or running a part", limit=limit)
+
     def survey(self, inputs: Tensors, translations: Translations) -> Survey:
         self.wait_for_start()
         order = self._order_for(inputs, (), translations)
@@ -159,7 +174,9 @@ class BackendContender(Contender):
             self.wait_for_start()  # That it is unavailable comes first.
             raise made
         shapes = specs_of(inputs) if form or self.backend.needs_fixed_shapes else ()
-        return Order(made if isinstance(made, Path) else made.path, shapes, outputs if form else (), self.folder)
+        return Order(
+            made if isinstance(made, Path) else made.path, shapes, outputs if form else (), self.folder, self.plan
+        )
 
 
 class PortContender(Contender):
@@ -204,6 +221,14 @@ class PortContender(Contender):
             }
 
         return run
+
+    def trace(self, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Store, dict[str, Origin]]:
+        """Its outputs under the reference's names, and the tensors inside it with their origins."""
+        assert self._source is not None and self._pairing is not None
+        self._source.revive()
+        return self._pairing.run(self._source.run, inputs, reference), *self._source.trace(
+            self._pairing.feed(inputs), path
+        )
 
     def close(self) -> None:
         if self._source is not None:

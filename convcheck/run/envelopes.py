@@ -8,9 +8,11 @@ from typing import Any
 from convcheck.errors import CheckStopped
 from convcheck.graph import storage
 from convcheck.graph.narrowing import Precision, with_precision
+from convcheck.graph.plan import Plan, marked
 from convcheck.judge.envelope import Envelope, EnvelopeMaker
 from convcheck.run import registry
 from convcheck.run.crew import Crew
+from convcheck.run.preparing import in_planned_precision
 from convcheck.run.translations import Translations
 from convcheck.run.worker import SLOWEST_START
 from convcheck.tensors import Tensors
@@ -21,12 +23,12 @@ class _Host:
 
     def __init__(self) -> None:
         self._evaluator = registry.role("envelope")
-        self._makers: dict[Precision, tuple[Path, EnvelopeMaker]] = {}
+        self._makers: dict[Precision, tuple[object, EnvelopeMaker]] = {}
 
-    def envelope(self, path: Path, precision: Precision, *arguments: Any) -> Envelope:
-        if precision not in self._makers or self._makers[precision][0] != path:
-            graph = with_precision(storage.load(path), precision).graph
-            self._makers[precision] = (path, EnvelopeMaker(self._evaluator, graph))
+    def envelope(self, path: Path, precision: Precision, plan: Plan | None, *arguments: Any) -> Envelope:
+        if precision not in self._makers or self._makers[precision][0] != (path, plan):
+            graph = with_precision(in_planned_precision(marked(storage.load(path), plan)), precision).graph
+            self._makers[precision] = ((path, plan), EnvelopeMaker(self._evaluator, graph))
         return self._makers[precision][1].make(*arguments)
 
 
@@ -45,18 +47,22 @@ class Envelopes:
             self._started = self._crew.submit(lambda: self._worker.hold(_Host, limit=self._limit))
         return self._started
 
-    def make(self, precision: Precision, inputs: Tensors, thorough: bool, any_order: Sequence[str]) -> Envelope | str:
+    def make(
+        self, precision: Precision, plan: Plan | None, inputs: Tensors, thorough: bool, any_order: Sequence[str]
+    ) -> Envelope | str:
         """The envelope, or why there is none."""
-        translation = self._translations.graph_for(inputs)
-        if isinstance(translation, CheckStopped):
-            return str(translation)
-        if self._death is not None:
-            return self._death
-        arguments = (translation.path, precision, inputs, thorough, any_order)
+        made = self._translations.graph_for(inputs)
+        graph = str(made) if isinstance(made, CheckStopped) else self._death or made.path
+        return self.make_from(graph, precision, plan, inputs, thorough, any_order)
+
+    def make_from(self, graph: Path | str, precision: Precision, plan: Plan | None, *arguments: Any) -> Envelope | str:
+        """`graph` may be the reason that there is none."""
+        if isinstance(graph, str):
+            return graph
         try:
             self.start().result()
             made: Envelope = self._worker.call(
-                "envelope", *arguments, doing="computing the envelope", limit=self._limit
+                "envelope", graph, precision, plan, *arguments, doing="computing the envelope", limit=self._limit
             )
         except CheckStopped as error:
             self._death = None if self._worker.alive else str(error)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from convcheck.errors import Failed, counted
-from convcheck.graph.model import Graph, name_of, reads, spec_of
+from convcheck.graph.model import Graph, Node, name_of, reads, spec_of
 from convcheck.graph.origin import describe_reasons
 from convcheck.graph.partition import Partition, partition
-from convcheck.plugins import Accelerator, Backend, Build, Host, RegionCall, Runner
+from convcheck.graph.plan import is_marked
+from convcheck.plugins import Accelerator, Backend, Build, Engine, Host, RegionCall, Runner
 from convcheck.results import Region
 from convcheck.run import bundle, evaluators, registry
 
@@ -49,7 +50,7 @@ class Offload(Backend):
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         if self.require_full:  # What the accelerator declines is then a failure, whatever the host has.
             return {}
-        declined = partition(graph, self.accelerator.declines).declined
+        declined = partition(graph, self._declines).declined
         return {
             name: f"{declined[name]}, and {reason}"
             for name, reason in self._host.lacks(graph).items()
@@ -57,7 +58,7 @@ class Offload(Backend):
         }
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
-        return _summary(graph, partition(graph, self.accelerator.declines))
+        return _summary(graph, partition(graph, self._declines))
 
     def build(self, graph: Graph) -> Build:
         split = self._split(graph)
@@ -83,8 +84,14 @@ class Offload(Backend):
     def open(self, folder: Path) -> Runner:
         return bundle.open_bundle(folder, None if self.simulate else self.accelerator)
 
+    def library_at_fault(self, is_in_region: bool) -> Engine | Host:
+        return self._host if not is_in_region else evaluators.first() if self.simulate else self.accelerator
+
+    def _declines(self, node: Node) -> str | None:
+        return "the plan keeps it there" if is_marked(node, "host") else self.accelerator.declines(node)
+
     def _split(self, graph: Graph) -> Partition:
-        split = partition(graph, self.accelerator.declines)
+        split = partition(graph, self._declines)
         if self.require_full and split.declined:
             raise Failed(f"require-full, but only {'; '.join(_summary(graph, split))}", self._regions(split))
         return split

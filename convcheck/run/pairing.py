@@ -26,7 +26,7 @@ class Pairing:
 
     def run(self, runner: Runner, inputs: Tensors, reference: Tensors) -> Tensors:
         """The port's outputs, under the names and in the layout of the reference."""
-        results = self._first_run(runner, inputs) if self._inputs is None else runner(self._feed(inputs))
+        results = self._first_run(runner, inputs) if self._inputs is None else runner(self.feed(inputs))
         if self._outputs is None:
             self._outputs = self.pair_outputs(results, reference)
         paired = {ours: theirs for ours, theirs in self._outputs.items() if theirs in results and ours in reference}
@@ -45,14 +45,14 @@ class Pairing:
                 self._moved.add(name)
         images = {name for name, spec in self._inputs.items() if spec.shape is None and inputs[name].ndim == 4}
         try:
-            results = runner(self._feed(inputs))
+            results = runner(self.feed(inputs))
         except Crashed as error:
             if self._layout or not images:
                 raise
             # A port that declares no shapes can only show its layout by running.
             self._layout, self._moved = "channels-last", images
             try:
-                results = runner(self._feed(inputs))
+                results = runner(self.feed(inputs))
             except Crashed:
                 raise error from None
         if self._layout:
@@ -61,7 +61,7 @@ class Pairing:
             )
         return results
 
-    def _feed(self, inputs: Tensors) -> Tensors:
+    def feed(self, inputs: Tensors) -> Tensors:
         assert self._inputs is not None
         feed = {}
         for name, spec in self._inputs.items():

@@ -1,21 +1,25 @@
 """The passes between the translation and a backend's build."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 from convcheck.errors import Unsupported, listing
-from convcheck.graph.lower import lower
+from convcheck.graph.decisions import exposing
+from convcheck.graph.lower import lower, rewrite
 from convcheck.graph.lowering.opsets import with_opset
-from convcheck.graph.model import Graph, all_nodes, name_of
+from convcheck.graph.model import Graph, all_nodes, is_used, name_of, output_specs
 from convcheck.graph.narrowing import Precision, emulate_tf32, with_precision
 from convcheck.graph.origin import count_operators, describe_reasons
 from convcheck.graph.pin import pin
+from convcheck.graph.plan import is_marked
+from convcheck.graph.precision import compute_in_float32
 from convcheck.plugins import Backend, Build
 from convcheck.run.evaluators import evaluate_constants
+from convcheck.run.relay import build_relay, is_moved
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -46,16 +50,30 @@ def build(
     backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32", folder: Path | None = None
 ) -> Build:
     prepared = prepare(backend, graph, shapes, precision)
-    backend, graph = prepared.backend, prepared.whole()
-    return prepared.annotated(backend.build(graph) if folder is None else backend.write(graph, folder))
+    backend, graph, outputs = prepared.backend, prepared.whole(), [spec.name for spec in output_specs(graph)]
+    if not any(map(is_moved, graph.graph)):
+        built = backend.build(graph) if folder is None else backend.write(graph, folder)
+    elif folder is None:
+        built = build_relay(graph, backend.build)
+    else:
+        raise Unsupported("the plan runs nodes on another engine, which cannot be written as one model")
+    if len(graph.graph.outputs) > len(outputs):
+        run = built.run
+        built = dataclasses.replace(built, run=lambda inputs: {n: y for n, y in run(inputs).items() if n in outputs})
+    return prepared.annotated(built)
 
 
 def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> Prepared:
     def pinned(graph: Graph) -> Graph:
         return pin(graph, shapes, evaluate_constants) if backend.needs_fixed_shapes else graph
 
+    def lacking(graph: Graph) -> dict[str, str]:
+        moved = {node.name for node in graph.graph if is_moved(node)}
+        return {name: why for name, why in backend.lacks(graph).items() if name not in moved}
+
     graph, notes = _within_opset(pinned(graph), backend.newest_opset)
-    lowered = lower(graph, backend.lacks, evaluate_constants, pinned)
+    graph = _as_planned(graph, pinned)
+    lowered = lower(graph, lacking, evaluate_constants, pinned)
     notes += [f"lowered to simpler operators, which it has: {count_operators(lowered.nodes)}"] * bool(lowered.nodes)
     lacks = tuple(describe_reasons(lowered.graph, lowered.lacking))
     narrowed = with_precision(lowered.graph, precision)
@@ -67,6 +85,22 @@ def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision
         notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
     graph = graph if precision == "fp32" else pinned(graph)
     return Prepared(backend, graph, precision, (*narrowed.notes, *notes), lacks, narrowed.beyond_range)
+
+
+def _as_planned(graph: Graph, pinned: Callable[[Graph], Graph]) -> Graph:
+    """No runtime fuses across a value that is an output. The other marks are read where they apply."""
+    if unfused := {name_of(v) for n in graph.graph if is_marked(n, "unfuse") for v in n.outputs if is_used(v)}:
+        graph = exposing(graph, unfused)
+    graph = in_planned_precision(graph)
+    if ids := {name_of(node) for node in graph.graph if is_marked(node, "rewrite")}:
+        graph = pinned(rewrite(graph, ids, evaluate_constants)[0])
+    return graph
+
+
+def in_planned_precision(graph: Graph) -> Graph:
+    """For nodes that the model itself has in half precision."""
+    is_planned = any(is_marked(node, "float32") for node in graph.graph)
+    return compute_in_float32(graph, lambda node: is_marked(node, "float32"))[0] if is_planned else graph
 
 
 def _within_opset(graph: Graph, newest: int | None) -> tuple[Graph, list[str]]:

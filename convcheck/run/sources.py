@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convcheck.errors import ConvcheckError, Crashed, UsageError, brief
+from convcheck.errors import ConvcheckError, Crashed, Unsupported, UsageError, brief
 from convcheck.files import first_bytes, require_readable
 from convcheck.graph import storage
-from convcheck.plugins import Description, Frontend, LoadOptions, Source
+from convcheck.graph.origin import Origin
+from convcheck.plugins import Description, Frontend, LoadOptions, Source, Step
 from convcheck.run import registry
 from convcheck.run.callables import CallableSource
 from convcheck.run.crew import Crew
+from convcheck.run.store import Store
 from convcheck.run.user_code import call_user_code, load_object, split_reference
 from convcheck.run.worker import SLOWEST_START, Worker
 from convcheck.tensors import Tensors, TensorSpec
@@ -79,6 +81,18 @@ def _frontend(given: object) -> Frontend | None:
     return next((frontend for frontend in registry.frontends() if frontend.recognises(given)), None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Excerpt:
+    """A part of a source, exported to `path`, with its graph if it has one."""
+
+    path: Path
+    graph: Path | None
+    inputs: Tensors
+    expected: Tensors
+    code: str
+    runner: str | None
+
+
 class LoadedSource:
     """A source, in whichever process holds it. Graphs leave it as files."""
 
@@ -96,11 +110,28 @@ class LoadedSource:
         frontend = _frontend(given)
         self._source: Source = frontend.load(given, model.options, example) if frontend else CallableSource(given)
         self.describe, self.run = self._source.describe, self._source.run
-        self.fingerprint = self._source.fingerprint
+        self.fingerprint, self.steps = self._source.fingerprint, self._source.steps
         self.guess_inputs, self.export = self._source.guess_inputs, self._source.export
 
     def translate(self, inputs: Tensors, path: Path) -> None:
         storage.save(self._source.translate(inputs), path)
+
+    def trace(self, inputs: Tensors, path: Path) -> tuple[Store, dict[str, Origin]]:
+        store, origins = Store(path), {}
+        for tensor in self._source.intermediates(inputs):
+            store.add(tensor.name, tensor.array)
+            origins[tensor.name] = tensor.origin
+        return store, origins
+
+    def excerpt(self, form: str, inputs: Tensors, names: Sequence[str], path: Path) -> Excerpt:
+        part = self._source.part(form, inputs, names)
+        graph: Path | None = None
+        if form != "graph":
+            part.source.export(form, part.inputs, path)
+            with contextlib.suppress(Unsupported):
+                storage.save(part.source.translate(part.inputs), path.with_suffix(".onnx"))
+                graph = path.with_suffix(".onnx")
+        return Excerpt(path, graph, part.inputs, part.source.run(part.inputs), part.code, part.runner)
 
 
 class OpenSource:
@@ -164,9 +195,21 @@ class OpenSource:
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         self._call("export", form, inputs, path, doing="exporting")
 
+    def trace(self, inputs: Tensors, path: Path) -> tuple[Store, dict[str, Origin]]:
+        traced: tuple[Store, dict[str, Origin]] = self._call("trace", inputs, path, doing="reading its inner tensors")
+        return traced
+
+    def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
+        steps: Sequence[Step] = self._call("steps", form, inputs, doing="exporting")
+        return steps
+
+    def excerpt(self, form: str, inputs: Tensors, names: Sequence[str], path: Path) -> Excerpt:
+        excerpt: Excerpt = self._call("excerpt", form, inputs, names, path, doing="exporting a part")
+        return excerpt
+
     def _call(self, method: str, *arguments: Any, doing: str) -> Any:
         # An exporter imports much of its framework on first use.
-        is_export = method in ("translate", "export")
+        is_export = method in ("translate", "export", "trace", "steps", "excerpt")
         if self._worker is not None:
             limit = max(self._crew.timeout, SLOWEST_START) if is_export else self._crew.timeout
             return self._worker.call(method, *arguments, doing=doing, limit=limit)

@@ -1,6 +1,7 @@
 """SPEC: `name[:key=value|:flag]…`, and lists of them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from convcheck.errors import UsageError
 
@@ -15,7 +16,16 @@ class Spec:
     """A plug-in's name, or `file.py:Class`."""
     options: dict[str, Option]
 
+    def absolute(self) -> str:
+        """Its text, for use from another folder. That of the `graph` check is empty."""
+        file, _, kind = self.name.rpartition(":")
+        if not file.endswith(".py"):
+            return self.text if self.name else ""
+        return ":".join([f'"{Path(file).resolve()}"', kind, *_split(self.text, ":")[2:]])
+
     def without(self, key: str) -> "Spec":
+        if key not in self.options:
+            return self
         return parse_spec(":".join(item for item in _split(self.text, ":") if item.partition("=")[0] != key))
 
 

@@ -1,15 +1,14 @@
 """An ONNX model as a source."""
 
-import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
-import onnx_ir as ir
-
 from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
+from convcheck.graph.decisions import exposing
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, Node, all_nodes, input_specs, spec_of
-from convcheck.graph.origin import Origin
-from convcheck.plugins import Description, Source
+from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, name_of, spec_of, varying_nodes
+from convcheck.graph.origin import Origin, origin_of
+from convcheck.plugins import Description, Intermediate, Source
 from convcheck.run import evaluators
 from convcheck.tensors import Tensors, leaf_paths, to_array
 
@@ -53,16 +52,17 @@ class OnnxSource(Source):
         )
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for node in all_nodes(self._graph):
-            digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
-        for scope in self._graph.graphs():
-            for value in scope.initializers.values():
-                digest.update(
-                    f"{spec_of(value)}".encode()
-                    + (value.const_value.tobytes() if value.const_value is not None else b"")
-                )
-        return digest.hexdigest()
+        return digest_of(self._graph)
+
+    def intermediates(self, inputs: Tensors) -> Iterator[Intermediate]:
+        makers = {
+            name_of(v): node
+            for node in varying_nodes(self._graph)
+            for v in node.outputs
+            if is_used(v) and spec_of(v).dtype
+        }
+        for name, array in evaluators.build_plain(exposing(self._graph, set(makers))).run(inputs).items():
+            yield Intermediate(name, origin_of(makers[name]) if name in makers else Origin(), array)
 
     def run(self, inputs: Tensors) -> Tensors:
         return self._build.run(inputs)

@@ -1,6 +1,8 @@
 """A .tflite file as a source. LiteRT runs it, with its built-in kernels and no delegate."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,21 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from convcheck.errors import Unsupported, UsageError, brief, listing
 from convcheck.graph.model import Graph
-from convcheck.plugins import Description, Source
+from convcheck.plugins import Description, Intermediate, Source
 from convcheck.tensors import Tensors, TensorSpec
 
+from .layers import scope_origin
 from .translating import from_tflite
 
 
 class LiteSource(Source):
-    def __init__(self, path: Path, signature: str | None) -> None:
+    def __init__(self, path: Path, signature: str | None, keeps_tensors: bool = False) -> None:
         self._path = path
         try:
             resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            self._interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+            self._interpreter = Interpreter(
+                str(path), experimental_op_resolver_type=resolver, experimental_preserve_all_tensors=keeps_tensors
+            )
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"LiteRT cannot load {path} ({brief(error)}). Convert it again.") from error
@@ -51,6 +56,15 @@ class LiteSource(Source):
             self._interpreter.set_tensor(detail["index"], inputs[name])
         self._interpreter.invoke()
         return {name: self._interpreter.get_tensor(detail["index"]) for name, detail in self._outputs.items()}
+
+    def intermediates(self, inputs: Tensors) -> Iterator[Intermediate]:
+        keeping = LiteSource(self._path, None, keeps_tensors=True)
+        keeping.run(inputs)
+        for detail in keeping._interpreter.get_tensor_details():
+            with contextlib.suppress(ValueError):  # A scratch tensor has no contents.
+                yield Intermediate(
+                    detail["name"], scope_origin(detail["name"], ""), keeping._interpreter.get_tensor(detail["index"])
+                )
 
     def translate(self, inputs: Tensors) -> Graph:
         ends = ({name: detail["name"] for name, detail in side.items()} for side in (self._inputs, self._outputs))

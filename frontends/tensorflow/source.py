@@ -1,19 +1,22 @@
 """A model that TensorFlow runs, as a source."""
 
 import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.model import Graph
-from convcheck.plugins import Description, Source
+from convcheck.plugins import Description, Intermediate, Source
 from convcheck.tensors import Tensors, named_leaves, to_array
 
 from .calling import Calling
 from .layers import Layers
-from .translating import from_function
+from .translating import from_function, inner_tensors
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ class TensorFlowSource(Source):
 
     def translate(self, inputs: Tensors) -> Graph:
         """With the model's dynamic dimensions, or failing that, with the sample's sizes."""
+        outputs = list(self.run(inputs))
+        return self._traced(
+            inputs, lambda function, layers: from_function(function, list(inputs), outputs, layers.origin)
+        )
+
+    def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
+        return self._traced(inputs, lambda function, layers: inner_tensors(function, inputs, layers.origin))
+
+    def _traced(self, inputs: Tensors, use: Callable[[Any, Layers], _T]) -> _T:
         declared = {spec.name: spec.shape for spec in self.calling.inputs}
         loose = {
             name: array.shape
@@ -67,7 +79,7 @@ class TensorFlowSource(Source):
             try:
                 with Layers(self.model) as layers:
                     function = tf.function(flat).get_concrete_function(*specs)
-                return from_function(function, list(inputs), outputs, layers.origin)
+                return use(function, layers)
             except Exception as error:
                 failure = error
         raise Unsupported(f"tf2onnx cannot translate the model: {brief(failure)}") from failure

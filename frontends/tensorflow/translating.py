@@ -13,8 +13,10 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from convcheck.graph.finish import finish
 from convcheck.graph.lowering.rewriter import Rewriter, apply
 from convcheck.graph.model import Graph, Value, all_nodes, name_of
-from convcheck.graph.origin import Origin
+from convcheck.graph.origin import Origin, keep_source_name
 from convcheck.graph.types import infer_types
+from convcheck.plugins import Intermediate
+from convcheck.tensors import Tensors
 
 from .layers import scope_origin
 
@@ -31,6 +33,19 @@ def from_function(function: Any, inputs: list[str], outputs: list[str], origin: 
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(frozen, name="")
             return _convert(graph, inputs, outputs, origin, input_names=fed, output_names=fetched)
+
+
+def inner_tensors(function: Any, inputs: Tensors, origin: Callable[[str, str], Origin]) -> list[Intermediate]:
+    """Those of the frozen graph that tf2onnx reads, whose names it gives to the values."""
+    fed = [tensor.name for tensor in function.inputs[: len(inputs)]]
+    frozen = tf_loader.from_function(function, fed, [tensor.name for tensor in function.outputs])
+    whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(frozen, name=""), [])
+    made = (op for op in whole.graph.get_operations() if op.type not in ("Const", "Placeholder"))
+    tensors = [tensor for op in made for tensor in op.outputs if tensor.dtype.is_floating and tensor.consumers()]
+    results = whole.prune(fed, tensors)(*map(tf.constant, inputs.values()))
+    return [
+        Intermediate(t.name, origin(t.op.name, t.op.type), y.numpy()) for t, y in zip(tensors, results, strict=True)
+    ]
 
 
 def from_tflite(path: Path, inputs: dict[str, str], outputs: dict[str, str]) -> Graph:
@@ -94,6 +109,7 @@ def _origins(graph: Graph, origin: Callable[[str, str], Origin]) -> dict[str | N
         counts[stem] = counts.get(stem, 0) + 1
         node.name = stem if counts[stem] == 1 else f"{stem}_{counts[stem]}"
         for position, value in enumerate(node.outputs):
+            keep_source_name(value)
             value.name = value.name and f"{node.name}:{position}"
         for position, value in enumerate(node.inputs):
             if value is not None and value.is_initializer() and not re.search(r"/weight\d+$", name_of(value)):

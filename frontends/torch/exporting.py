@@ -100,6 +100,14 @@ def to_graph(
     return graph
 
 
+def as_translated(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """The program whose operators the exporter translates, and after which it names the graph's values."""
+    from torch.onnx._internal.exporter import _core, _registration
+
+    registry = _registration.ONNXRegistry.from_torchlib(opset_version=_OPSET)
+    return _core._prepare_exported_program_for_export(torch.export.export(flat, tensors), registry=registry)
+
+
 def _with_any_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     """torch.export takes a size of 1 to be fixed, so a single row is doubled."""
     rows = len(tensors[0])

@@ -20,9 +20,20 @@ def exported_origin(node: Node) -> Origin:
     scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
     module = scopes[-1] if scopes and "metadata_hook" not in scopes[-1] else ""
     classes = ast.literal_eval(notes.get("pkg.torch.onnx.class_hierarchy", "[]"))
-    frames = re.findall(r'File "(.+?)", line (\d+)', notes.get("pkg.torch.onnx.stack_trace", ""))
-    own = [f"{Path(file).name}:{line}" for file, line in frames if _is_the_users(file)]
-    return Origin(_unwrapped(module), own[-1] if own else "", classes[-1] if classes else node.op_type)
+    line = _users_line(notes.get("pkg.torch.onnx.stack_trace", ""))
+    return Origin(_unwrapped(module), line, classes[-1] if classes else node.op_type)
+
+
+def fx_origin(node: torch.fx.Node) -> Origin:
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return Origin(
+        _unwrapped(paths[-1] if paths else ""), _users_line(node.meta.get("stack_trace") or ""), str(node.target)
+    )
+
+
+def _users_line(trace: str) -> str:
+    frames = re.findall(r'File "(.+?)", line (\d+)', trace)
+    return next((f"{Path(file).name}:{line}" for file, line in reversed(frames) if _is_the_users(file)), "")
 
 
 def _is_the_users(file: str) -> bool:

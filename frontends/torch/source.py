@@ -1,8 +1,9 @@
 """A torch model as a source."""
 
+import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,15 +12,16 @@ from torch import nn
 from convcheck.errors import Unsupported, UsageError, brief
 from convcheck.graph.model import Graph
 from convcheck.graph.weights import mark_trained
-from convcheck.plugins import Description, LoadOptions, Source
+from convcheck.plugins import Description, Intermediate, LoadOptions, Source, SourcePart, Step
 from convcheck.tensors import Tensors, named_leaves, to_array
 
 from . import exporting
 from .caches import opened
-from .calling import Calling, dtype_name, to_tensor
+from .calling import Calling, dtype_name, of_module, to_tensor
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
 from .modes import evaluating
+from .steps import EXPORTER, Recorder, Steps
 
 _ROWS_FOR_STATISTICS = 4
 
@@ -33,6 +35,7 @@ class TorchSource(Source):
     program: torch.export.ExportedProgram | None = None
     traced: Guess | None = None
     options: LoadOptions = LoadOptions()  # noqa: RUF009  (it is frozen)
+    _latest: dict[object, Steps] = field(default_factory=dict)
 
     def describe(self) -> Description:
         return Description(
@@ -84,6 +87,43 @@ class TorchSource(Source):
                 torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)
         except Exception as error:
             raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
+
+    def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
+        try:
+            return self._steps("graph", inputs).intermediates()
+        except Unsupported:
+            args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+            with evaluating(self.module, self.options.training), torch.no_grad(), Recorder() as recorder:
+                self.module(*args, **kwargs)
+            return recorder.seen  # type: ignore[no-any-return]
+
+    def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
+        return self._steps(form, inputs).steps()
+
+    def part(self, form: str, inputs: Tensors, names: Sequence[str]) -> SourcePart:
+        if (piece := self._steps(form, inputs).piece(names)) is None:
+            raise Unsupported("these operators give no tensor")
+        source = TorchSource(piece.module, of_module(piece.module, piece.tensors), "part")
+        return SourcePart(source, source.calling.example or {}, piece.code, EXPORTER)
+
+    def _steps(self, form: str, inputs: Tensors) -> Steps:
+        """Kept for one sample, of which a search asks for many parts."""
+        key = (form, *(hashlib.sha256(array.tobytes()).digest() for array in inputs.values()))
+        if key not in self._latest:
+            flat, tensors = exporting.Flat(self.module, self.calling, list(inputs)), self._tensors(inputs)
+            self._latest.clear()
+            try:
+                with evaluating(self.module, self.options.training), exporting.quietly():
+                    is_graph = form == "graph"  # Without operators in place, each value stays as it was made.
+                    program = (
+                        exporting.as_translated(flat, tensors)
+                        if is_graph
+                        else exporting.to_program(flat, tensors).run_decompositions({})
+                    )
+                    self._latest[key] = Steps(program, (tensors, {}))
+            except Exception as error:
+                raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
+        return self._latest[key]
 
     @property
     def _first_weight(self) -> torch.Tensor:

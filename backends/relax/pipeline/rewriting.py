@@ -29,7 +29,13 @@ _ELEMENTWISE = {
     *("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.leakyrelu", "nn.softplus"),
 }
 # The importers apply these to weights. TVM's own folding would compile a kernel for each.
-_FOLDED: dict[str, Callable[..., Any]] = {"isnan": np.isnan, "where": np.where, "multiply": np.multiply}
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "isnan": np.isnan,
+    "where": np.where,
+    "multiply": np.multiply,
+    "add": np.add,
+    "less": np.less,
+}
 
 
 def rewritten(module: tvm.IRModule, processor: Processor) -> tvm.IRModule:
@@ -100,6 +106,9 @@ class _Rewriter(Emitter):
             self._values[binding.var] = self.value(call)
             return
         name, operands = getattr(call.op, "name", "").removeprefix("relax."), list(map(self.value, call.args))
+        if name == "shape_to_tensor" and (sizes := _static(relax.TensorType(call.args[0].ty.values or [0], "int64"))):
+            self._values[binding.var] = Tensor((len(sizes[0]),), "int64", array=np.array(sizes[0]))
+            return
         rule = _Rewriter._elementwise if name in _ELEMENTWISE else _RULES.get(name)
         kind = _static(binding.var.ty.fields[0] if name == "nn.batch_norm" else binding.var.ty)
         tensors = [x for operand in operands[:1] for x in (operand if isinstance(operand, list) else [operand])]
@@ -113,7 +122,13 @@ class _Rewriter(Emitter):
     def _held(self, expression: Any) -> Any:
         if (kind := _static(expression.ty)) is None:
             return expression
-        is_readable = isinstance(expression, tvm.ir.GenericConst) and kind[1] in (*_FLOATS, "float16", "bool")
+        is_readable = isinstance(expression, tvm.ir.GenericConst) and kind[1] in (
+            *_FLOATS,
+            "float16",
+            "bool",
+            "int64",
+            "int32",
+        )
         return Tensor(*kind, plain=expression, array=np.from_dlpack(expression.value) if is_readable else None)
 
     def _again(self, call: relax.Call, operands: list[Any]) -> Any:
@@ -293,6 +308,11 @@ class _Rewriter(Emitter):
             return self._result(array=x.array.reshape(self._shape))
         return x if x.shape == self._shape else None
 
+    def _take(self, call: relax.Call, x: Tensor, indices: Any) -> Tensor | None:
+        if x.array is None or getattr(indices, "array", None) is None or call.attrs.mode != "wrap":
+            return None
+        return self._result(array=np.asarray(x.array.take(indices.array, call.attrs.axis, mode="wrap")))
+
     def _concat(self, call: relax.Call, xs: Any) -> Tensor | None:
         if not isinstance(xs, list) or call.attrs.axis is None or not any(x.prefers_last for x in xs):
             return None
@@ -311,5 +331,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "nn.layer_norm": _Rewriter._layer_norm,
     "matmul": _Rewriter._matmul,
     "permute_dims": _Rewriter._permute,
+    "take": _Rewriter._take,
     "concat": _Rewriter._concat,
 }

@@ -1,0 +1,248 @@
+"""What follows a comparison: for each check that failed, the search that fits it."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from convcheck.codegen.spelling import Names
+from convcheck.data.sample import Sample
+from convcheck.errors import CheckStopped, UsageError, counted, listing
+from convcheck.graph.model import Node, name_of
+from convcheck.graph.origin import describe, source_name_of
+from convcheck.locate import builds, layers, reproducers
+from convcheck.locate.builds import Suspect
+from convcheck.locate.divergence import Divergence, Other, Stretch
+from convcheck.locate.importers import locate_in_importer
+from convcheck.locate.lab import Lab, OutOfTime
+from convcheck.locate.outcome import Files, Outcome, culprit_of
+from convcheck.locate.parts import Cutter
+from convcheck.results import Check, Search
+from convcheck.run import evaluators
+from convcheck.run.backends import GRAPH_SPEC, PRECISION, make_backend
+from convcheck.run.contenders import BackendContender, Contender, PortContender
+from convcheck.run.crew import Crew
+from convcheck.run.envelopes import Envelopes
+from convcheck.run.sources import OpenSource
+from convcheck.run.spec import Spec
+from convcheck.run.translations import Translations
+
+_INHERITS = "it only inherits the wrong graph, so none of its nodes is blamed"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    locate: bool
+    seconds: float
+    layers: bool = False
+    dump: tuple[str, ...] = ()
+    reproduce: tuple[str, ...] = ()
+
+    def check_names(self, nodes: Sequence[Node]) -> None:
+        for flag, patterns in (("--dump", self.dump), ("--reproduce", self.reproduce)):
+            for pattern in (pattern for pattern in patterns if not layers.chosen(nodes, [pattern])):
+                raise UsageError(
+                    f"{flag} '{pattern}' names no node, module or tensor. The nodes are: {listing(map(name_of, nodes), 12)}."
+                )
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A check, with the sample to look at."""
+
+    contender: Contender
+    check: Check
+    sample: Sample
+    is_wrong: bool
+    """Whether its status can have come from a node."""
+    follows_graph: bool
+
+
+class Inquiry:
+    def __init__(
+        self, crew: Crew, source: OpenSource, translations: Translations, envelopes: Envelopes, wishes: Wishes
+    ) -> None:
+        self._crew, self._source, self._translations, self._envelopes = crew, source, translations, envelopes
+        self._wishes = wishes
+        self.begin()
+        self.on_found: Callable[[Suspect, Outcome], None] = lambda *_: None
+        """Gets each search of a backend that is built from the graph, while its worker is still there."""
+
+    def begin(self) -> None:
+        """The files of another report."""
+        self.files: Files = {}
+        self._stems = Names()
+
+    def follow(self, lead: Lead) -> Check:
+        wishes, contender = self._wishes, lead.contender
+        searches = wishes.locate and lead.is_wrong
+        if not searches and not (lead.check.samples and (wishes.layers or wishes.dump or wishes.reproduce)):
+            return lead.check
+        helper = (
+            contender
+            if isinstance(contender, BackendContender)
+            else BackendContender(GRAPH_SPEC, make_backend(GRAPH_SPEC))
+        )
+        lab, outcome, start = Lab(self._crew, self._envelopes, helper, wishes.seconds), Outcome(), time.monotonic()
+        try:
+            self._search(lab, lead, searches, outcome)
+        except OutOfTime:
+            suspects = f", having narrowed a fault down to {counted(len(outcome.suspects), 'node')}: {listing(outcome.suspects)}"
+            outcome.message = f"the search ran out of its {wishes.seconds:g} s{suspects * bool(outcome.suspects)}. --locate-time gives it more"
+            outcome.is_complete = False
+        except CheckStopped as error:
+            outcome.message, outcome.is_complete = f"the search could not go on: {error}", False
+            self._source.revive()
+        finally:
+            helper.close()
+        search = Search(
+            outcome.is_complete,
+            outcome.message,
+            lead.sample.name,
+            tuple(lab.builds),
+            round(time.monotonic() - start, 2),
+            tuple(outcome.suspects),
+        )
+        return self._filed(lead.check, outcome, search)
+
+    def _search(self, lab: Lab, lead: Lead, searches: bool, outcome: Outcome) -> None:
+        contender, inputs, symptom = lead.contender, lead.sample.inputs, lead.check.status
+        if isinstance(contender, BackendContender) and contender.backend.source_form:
+            if searches:
+                locate_in_importer(lab, contender.spec, self._source, inputs, symptom, outcome)
+            return
+        made = self._translations.graph_for(inputs)
+        if isinstance(made, CheckStopped):
+            raise made
+        cutter = Cutter(made.graph)
+        if isinstance(contender, PortContender):
+            self._against_port(lab, cutter, contender, lead, searches, outcome)
+            return
+        assert isinstance(contender, BackendContender)
+        spec = contender.spec.without("require-full") if "require-full" in contender.spec.options else contender.spec
+        if searches and lead.follows_graph and spec != GRAPH_SPEC:
+            searches, outcome.message = False, _INHERITS
+        elif searches and builds.fails_on_anything(lab, spec, symptom):
+            outcome.message = "it does the same on a graph that only copies its input, so no node is blamed"
+            return
+        if searches or self._wishes.layers or self._wishes.dump or self._wishes.reproduce:
+            suspect = Suspect(lab, spec, contender.plan, cutter, lab.trace(cutter, inputs), lead.check.regions)
+            if searches and not (
+                spec == GRAPH_SPEC and symptom == "fail" and self._against_source(suspect, lead, outcome)
+            ):
+                builds.locate_in_backend(suspect, symptom, outcome)
+                self.on_found(suspect, outcome)
+            if spec != GRAPH_SPEC:
+                self._as_wished(suspect, lead, outcome)
+
+    def _as_wished(self, suspect: Suspect, lead: Lead, outcome: Outcome) -> None:
+        wishes, nodes = self._wishes, list(suspect.cutter.graph.graph)
+        if wishes.layers or wishes.dump:
+            got = suspect.lab.trace(suspect.cutter, lead.sample.inputs, suspect.spec, suspect.plan)
+            outcome.dumps = layers.dumps_of(layers.chosen(nodes, wishes.dump), suspect.values, got)
+            outcome.layers.extend(layers.layers_of(suspect, got) if wishes.layers else ())
+        if asked := layers.chosen(nodes, wishes.reproduce):
+            finding = suspect.probe(asked)
+            stage = "region" if finding.facts.regions else "backend"
+            outcome.reproducers.append(builds.reproducer(suspect, asked, finding, stage, listing(map(describe, asked))))  # type: ignore[arg-type]
+
+    def _against_source(self, suspect: Suspect, lead: Lead, outcome: Outcome) -> bool:
+        """Says whether that has settled it. Otherwise the translation is right, and one of our passes is wrong."""
+        inputs, lab = lead.sample.inputs, suspect.lab
+        other = Other(self._source.run(inputs), *self._source.trace(inputs, lab.path(".tensors")), GRAPH_SPEC)
+        for stretch in Divergence(lab, suspect.cutter, suspect.values, other).stretches():
+            is_sure = stretch.pair is None or stretch.pair.by == "name"
+            how = f"{'is' if len(stretch.nodes) == 1 else 'are'} not what {self._source.description.framework} computes there"
+            culprit = culprit_of(
+                stretch.nodes,
+                "translation",
+                stretch.finding,
+                how + ("" if is_sure or not stretch.pair else f" ({stretch.pair.certainty})"),
+            )
+            outcome.culprits.append((culprit, self._of_translation(lab, stretch, lead, culprit.message)))
+            if not is_sure:
+                break
+        if (
+            not outcome.culprits
+            and lead.sample.expected is not None
+            and suspect.probe(suspect.cutter.live_nodes()).status == "pass"
+        ):
+            outcome.message = (
+                "the graph agrees with the model itself, and both differ from the stored outputs, so no node is blamed"
+            )
+            return True
+        return bool(outcome.culprits)
+
+    def _of_translation(self, lab: Lab, stretch: Stretch, lead: Lead, title: str) -> Files:
+        """Through the exporter, so that the script passes once that is mended, if the source can be cut there."""
+        names = [source_name_of(value) for node in stretch.nodes for value in node.outputs]
+        try:
+            excerpt = self._source.excerpt("graph", lead.sample.inputs, names, lab.path(".export"))
+            if excerpt.runner:
+                return reproducers.of_code(
+                    excerpt.code,
+                    excerpt.inputs,
+                    excerpt.expected,
+                    dataclasses.replace(stretch.finding, allowances={}),
+                    title,
+                    excerpt.runner,
+                )
+        except CheckStopped:
+            self._source.revive()
+        return reproducers.of_graph(stretch.part, stretch.finding, title, evaluators.first().reproducer(), GRAPH_SPEC)
+
+    def _against_port(
+        self, lab: Lab, cutter: Cutter, port: PortContender, lead: Lead, searches: bool, outcome: Outcome
+    ) -> None:
+        inputs, precision = lead.sample.inputs, Spec("", "", {PRECISION: port.precision})
+        outputs, tensors, origins = port.trace(inputs, self._source.run(inputs), lab.path(".tensors"))
+        if not tensors:
+            outcome.message = (
+                "it shows no tensors of its inside, so the place cannot be found. Give it as a model file" * searches
+            )
+            return
+        ours = lab.trace(cutter, inputs)
+        divergence = Divergence(lab, cutter, ours, Other(outputs, tensors, origins, precision))
+        stretches = divergence.stretches()
+        for stretch in stretches if searches else ():
+            pair = stretch.pair
+            place = f"its '{origins[pair.other].module or pair.other}', {pair.certainty}" if pair else "its output"
+            how = f"{'is' if len(stretch.nodes) == 1 else 'are'} where the port {'also' if outcome.culprits else 'first'} diverges, at {place}"
+            culprit = culprit_of(stretch.nodes, "port", stretch.finding, how)
+            outcome.culprits.append(
+                (
+                    culprit,
+                    reproducers.of_graph(
+                        stretch.part, stretch.finding, culprit.message, evaluators.first().reproducer(), GRAPH_SPEC
+                    ),
+                )
+            )
+            if pair is not None and pair.by != "name":  # Behind an error, pairs by value are too often wrong.
+                break
+        if searches and not stretches:
+            outcome.message = f"none of the {counted(len(divergence.pairs), 'tensor')} paired inside it diverges by itself: the error builds up"
+        local = {stretch.end: stretch.finding for stretch in stretches}
+        layer = functools.partial(layers.layer_of, reference=ours, got=divergence.theirs)
+        for value, pair in divergence.pairs.items() if self._wishes.layers else ():
+            outcome.layers.append(
+                layer(value.producer(), local=local.get(value), pairing=f"{pair.other}, {pair.certainty}")
+            )  # type: ignore[arg-type]
+        outcome.dumps = layers.dumps_of(
+            layers.chosen(list(cutter.graph.graph), self._wishes.dump), ours, divergence.theirs
+        )
+
+    def _filed(self, check: Check, outcome: Outcome, search: Search) -> Check:
+        stem, culprits = self._stems.fresh(check.name.partition(":")[0].rpartition("/")[2]), []
+        for number, (culprit, files) in enumerate(outcome.culprits):
+            self.files |= {f"repro/{stem}-{number}/{name}": data for name, data in files.items()}
+            culprits.append(dataclasses.replace(culprit, reproducer=f"repro/{stem}-{number}" if files else None))
+        notes = []
+        for files in outcome.reproducers:
+            self.files |= {f"repro/{stem}-chosen/{name}": data for name, data in files.items()}
+            notes.append(f"the reproducer that was asked for is in repro/{stem}-chosen")
+        self.files |= {f"tensors/{stem}/{name}": data for name, data in outcome.dumps.items()}
+        notes += [f"the tensors that were asked for are in tensors/{stem}"] * bool(outcome.dumps)
+        return dataclasses.replace(
+            check, culprits=tuple(culprits), search=search, layers=tuple(outcome.layers), notes=(*check.notes, *notes)
+        )

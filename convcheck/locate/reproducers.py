@@ -1,0 +1,145 @@
+"""A reproducer: a small model, its inputs, what it should give, and a script that shows the difference."""
+
+import io
+import zipfile
+from collections.abc import Mapping
+
+import numpy as np
+
+from convcheck.codegen.spelling import literal, remark
+from convcheck.graph import storage
+from convcheck.graph.model import input_specs
+from convcheck.judge.allowance import LIMIT, by_scale
+from convcheck.locate.lab import Finding
+from convcheck.locate.outcome import Files
+from convcheck.locate.parts import Part
+from convcheck.run.spec import Spec
+from convcheck.tensors import BFLOAT16, Array, Tensors
+
+_SCRIPT = '''"""{title}
+
+Exits 1 on the mismatch, 0 once that is gone, and 2 if it cannot run. allowed.npz holds, for each element, the
+error that rounding can explain.
+"""
+
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CRASHES = {crashes}
+
+
+{runner}
+
+
+def main():
+    import numpy as np
+
+    inputs, expected, allowed = (dict(np.load(HERE / f"{{name}}.npz")) for name in ("inputs", "expected", "allowed"))
+    outputs, status = run(HERE / "{model}", inputs), 0
+    if len(outputs) < len(expected):
+        print(f"MISMATCH: {{len(outputs)}} outputs, expected {{len(expected)}}")
+        return 1
+    for (name, wanted), got in zip(expected.items(), map(np.asarray, outputs)):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            print(f"MISMATCH in {{name!r}}: {{got.dtype}} {{got.shape}}, expected {{wanted.dtype}} {{wanted.shape}}")
+            status = 1
+            continue
+        with np.errstate(invalid="ignore"):
+            error = np.abs(got.astype(np.float64) - wanted)
+        wrong = ~((got == wanted) | ((got != got) & (wanted != wanted)) | (error <= allowed[name]))
+        if wrong.any():
+            worst = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), wrong.shape)))
+            print(f"MISMATCH in {{name!r}}: {{wrong.sum()}} of {{wrong.size}} elements")
+            print(f"  at {{worst}}: got {{got[worst]}}, expected {{wanted[worst]}}")
+            status = 1
+    print("the outputs differ" if status else "the outputs match")
+    return status
+
+
+if __name__ == "__main__":
+    if CRASHES and not sys.argv[1:]:  # A segfault or a hang must still end as status 1.
+        try:
+            code = subprocess.run([sys.executable, __file__, "inner"], timeout=600, check=False).returncode
+        except subprocess.TimeoutExpired:
+            code = "a timeout"
+        print("it ran to its end" if code == 0 else f"it ended with {{code}}")
+        sys.exit(code if code in (0, 2) else 1)
+    try:
+        sys.exit(main())
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(1 if CRASHES and not isinstance(error, (ImportError, FileNotFoundError)) else 2)
+'''
+_THROUGH_CONVCHECK = '''"""{title}
+
+The fault is in convcheck or in the precision, or the backend has no script of its own, so this needs convcheck.
+Exits 1 on the mismatch, 0 once that is gone, and 2 if it cannot run.
+"""
+
+import sys
+import traceback
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+if __name__ == "__main__":
+    try:
+        import numpy as np
+
+        import convcheck
+
+        inputs = dict(np.load(HERE / "inputs.npz"))
+        report = convcheck.compare(HERE / "model.onnx", inputs or None, backends={backends}, locate=False)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(2)
+    print(report)
+    statuses = {{check.status for check in report.checks}}
+    sys.exit(1 if statuses & {{"fail", "crashed"}} else 0 if report.passed else 2)
+'''
+
+
+def of_graph(part: Part, finding: Finding, title: str, runner: str | None, spec: Spec) -> Files:
+    """`runner` is a backend's `reproducer`. Without one the script goes through convcheck."""
+    inputs = {own.name: part.inputs[own.name] for own in input_specs(part.graph)}
+    files = {"model.onnx": storage.to_proto(part.graph).SerializeToString()}
+    # NumPy's files have no bfloat16.
+    if runner is None or any(array.dtype == BFLOAT16 for array in (*inputs.values(), *part.expected.values())):
+        script = _THROUGH_CONVCHECK.format(title=remark(title), backends=literal([spec.absolute() or "onnx"]))
+        return files | {"inputs.npz": _npz(inputs), "expected.npz": _npz(part.expected), "repro.py": script.encode()}
+    return files | _with_script("model.onnx", inputs, part.expected, finding, title, runner)
+
+
+def of_code(code: str, inputs: Tensors, expected: Tensors, finding: Finding, title: str, runner: str) -> Files:
+    return {"model.py": code.encode(), **_with_script("model.py", inputs, expected, finding, title, runner)}
+
+
+def _with_script(model: str, inputs: Tensors, expected: Tensors, finding: Finding, title: str, runner: str) -> Files:
+    allowed = {
+        name: np.asarray(LIMIT * (finding.allowances.get(name) or by_scale(y)).unit) for name, y in expected.items()
+    }
+    script = _SCRIPT.format(
+        title=remark(title), crashes=finding.status not in ("fail", "pass"), runner=runner.strip(), model=model
+    )
+    return {
+        "inputs.npz": _npz(inputs),
+        "expected.npz": _npz(expected),
+        "allowed.npz": _npz(allowed),
+        "repro.py": script.encode(),
+    }
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    """np.savez would take an array named `file` for its own argument."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", npy(array))
+    return buffer.getvalue()
+
+
+def npy(array: Array) -> bytes:
+    np.save(buffer := io.BytesIO(), array.astype(np.float32) if array.dtype == BFLOAT16 else array)
+    return buffer.getvalue()

@@ -1,0 +1,40 @@
+"""The tensors inside a model, kept in a file so that memory does not grow with the model's depth."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convcheck.tensors import Array
+
+
+class Store(Mapping[str, Array]):
+    """It can be sent to another process on this machine."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._places: dict[str, tuple[int, tuple[int, ...], np.dtype[Any]]] = {}
+        path.write_bytes(b"")
+
+    def add(self, name: str, array: Array) -> None:
+        with self._path.open("ab") as file:
+            self._places[name] = file.tell(), array.shape, array.dtype
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def __getitem__(self, name: str) -> Array:
+        offset, shape, dtype = self._places[name]
+        return (
+            np.fromfile(self._path, np.uint8, int(np.prod(shape)) * dtype.itemsize, offset=offset)
+            .view(dtype)
+            .reshape(shape)
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
