@@ -20,7 +20,6 @@ import onnx
 import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
 
-from convcheck.backends.onnxruntime.session import open_session
 from convcheck.data.sample import Sample
 from convcheck.errors import brief
 from convcheck.graph.finish import finish
@@ -79,15 +78,22 @@ def plain_cases() -> Iterator[NodeCase]:
 
 def outputs_of(spec: str, case: NodeCase) -> Tensors:
     if spec == "stock-onnxruntime":
-        return open_session(case.model.SerializeToString(), optimize=True)(case.inputs)
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(case.model.SerializeToString())
+        return dict(zip(case.expected, session.run(None, case.inputs), strict=True))
     if spec == "stock-tvm":
+        import tvm
         from tvm.relax.frontend.onnx import from_onnx
 
-        from convcheck.backends.relax.machine import compile_module, start
-
         with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
-            executable = compile_module(from_onnx(case.model), stock=True)
-        return start(executable, list(case.inputs), list(case.expected))(case.inputs)
+            machine = tvm.relax.VirtualMachine(tvm.compile(from_onnx(case.model), target="llvm"), tvm.cpu())
+        results = machine["main"](*map(tvm.runtime.tensor, case.inputs.values()))
+        results = [results] if len(case.expected) == 1 else results
+        return {
+            name: np.array(y.numpy() if hasattr(y, "numpy") else y)
+            for name, y in zip(case.expected, results, strict=False)
+        }
     shapes = {name: array.shape for name, array in case.inputs.items()}
     return build(make_backend(parse_spec(spec)), _graph(case), shapes).run(case.inputs)
 

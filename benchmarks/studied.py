@@ -94,6 +94,19 @@ def minilm(file: str = "model.onnx", length: int = 32) -> Subject:
     )
 
 
+def _minilm_with_a_modest_mask() -> Subject:
+    """Its own is float32's lowest number, which no half precision can hold. Older BERT exports have this one."""
+    subject = minilm()
+    model = onnx.load(str(subject.model))
+    for tensor in [
+        *model.graph.initializer,
+        *(a.t for node in model.graph.node for a in node.attribute if a.HasField("t")),
+    ]:
+        if not tensor.dims and onnx.numpy_helper.to_array(tensor) < -1e38:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(-1e4, np.float32), tensor.name))
+    return Subject(model, subject.samples)
+
+
 def _on_digits(make: Callable[[], nn.Module]) -> Subject:
     return Subject(make(), [{"input": rows} for rows in np.split(digits(held_out=True)[0][: 8 * SAMPLES], SAMPLES)])
 
@@ -126,7 +139,7 @@ _CHOICES = """(int64[64] best, float[64, 4] scores, int64[64, 4] top, bool[64, 1
 
 TRAINED: dict[str, Callable[[], Subject]] = {
     "ResNet-18": lambda: Subject(resnet(18), [{"x": x} for x in photographs(SAMPLES)]),
-    "MiniLM": minilm,
+    "MiniLM": _minilm_with_a_modest_mask,
     "digits classifier": functools.partial(_on_digits, digits_classifier),
     "digits autoencoder": functools.partial(_on_digits, digits_autoencoder),
 }

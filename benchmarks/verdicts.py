@@ -37,8 +37,8 @@ MUST_BE_CAUGHT = 1e-3
 
 _BACKENDS = ("relax", "torch", "onnxruntime", "tensorrt:simulate")
 _PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16", "bf16")
-# float16 cannot hold these, or MiniLM's mask, and a failure there is no false alarm.
-_BEYOND_FLOAT16 = ("outputs near 1e8", "outputs near 1e-12", "MiniLM")
+# float16 cannot hold these, and a failure there is no false alarm.
+_BEYOND_FLOAT16 = ("outputs near 1e8", "outputs near 1e-12")
 _MUTANTS_OF_EACH_KIND = 6
 
 
@@ -159,7 +159,7 @@ def main() -> None:
             tell(name, kind, f"{effect:.2e}", check.status, [o.z for o in check.outputs])
             wrong.add("0.1% of the spread or more" if effect >= MUST_BE_CAUGHT else "smaller", alarms)
         if name in TRAINED and "resolution" in arguments.parts:
-            found = ("-" if p == "fp16" and name in _BEYOND_FLOAT16 else resolution(study, p) for p in _PRECISIONS)
+            found = (resolution(study, precision) for precision in _PRECISIONS)
             smallest.append(f"| {name} | {' | '.join(found)} |")
     sound.show("inconclusive")
     wrong.show()

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
+    from convcheck.commands.bench import bench
     from convcheck.commands.compare import assert_equivalent, compare
     from convcheck.commands.convert import convert
     from convcheck.commands.doctor import doctor
     from convcheck.commands.inspect import inspect
     from convcheck.commands.record import record
     from convcheck.commands.repair import repair
+    from convcheck.commands.tune import tune
     from convcheck.errors import ConvcheckError, ConversionError, UsageError
     from convcheck.results import Check, Output, Report
     from convcheck.run.bundle import load_bundle
@@ -26,6 +28,7 @@ __all__ = [
     "Report",
     "UsageError",
     "assert_equivalent",
+    "bench",
     "compare",
     "convert",
     "doctor",
@@ -33,6 +36,7 @@ __all__ = [
     "load_bundle",
     "record",
     "repair",
+    "tune",
 ]
 
 # Names are imported on first use, so that `convcheck --help` does not wait for NumPy and ONNX.
@@ -44,6 +48,7 @@ _HOMES = {
     "Report": "results",
     "UsageError": "errors",
     "assert_equivalent": "commands.compare",
+    "bench": "commands.bench",
     "compare": "commands.compare",
     "convert": "commands.convert",
     "doctor": "commands.doctor",
@@ -51,6 +56,7 @@ _HOMES = {
     "load_bundle": "run.bundle",
     "record": "commands.record",
     "repair": "commands.repair",
+    "tune": "commands.tune",
 }
 
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -69,6 +70,15 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise UsageError(f"cannot make the folder {path}: {error.strerror}. Pass another --out.") from error
     return path
+
+
+def save_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """In their order, under their paths in `folder`."""
+    try:
+        for name, contents in files.items():
+            write_whole(make_folder((folder / name).parent) / Path(name).name, contents)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}. Pass another --out.") from error
 
 
 def write_whole(path: Path, contents: str | bytes) -> None:

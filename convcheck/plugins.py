@@ -4,8 +4,9 @@ The process that the user started imports a plug-in's module to check options an
 module must import its framework inside its methods, which run in a worker.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -56,6 +57,8 @@ class Description:
     """The backend that computes the reference, where the model's own framework cannot."""
     notes: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    self_contained: bool = False
+    """Whether its graph is worth keeping, and depends on nothing but the file or folder that it came from."""
     took: tuple[str, ...] = ()
     """Which of the options `training`, `signature` and `outputs` apply to it. Giving another is an error."""
 
@@ -112,6 +115,11 @@ class Source(ABC):
         """Write the model in its framework's own `form`, for a backend that has an importer for that."""
         raise Unsupported(f"it needs a model that {form} can write, and this one is {self.describe().kind}")
 
+    @contextlib.contextmanager
+    def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
+        """As `Build.resident`."""
+        yield lambda: self.run(inputs)
+
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
         """For locating a fault of the translation, or of this model as a port."""
         return ()
@@ -148,6 +156,36 @@ class Build:
     """Why matching outputs would leave the check inconclusive."""
     fault: str | None = None
     """Why the check fails even if its outputs match."""
+    resident: Callable[[Tensors], Callable[[], object]] | None = None
+    """For `bench`: puts inputs where the engine wants them, and gives what runs it with no transfer either way."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """One call of a kernel or a region. Times are in seconds."""
+
+    name: str
+    start: float
+    seconds: float
+    shapes: str
+    nodes: tuple[str, ...]
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+Profiler = Callable[[Tensors, Callable[[], dict[str, int]]], list[Event]]
+"""Runs the model once. Its second argument reads the CPU's counters."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    folder: Path
+    trials: int
+    """Of this run; `total_trials` counts earlier ones too."""
+    total_trials: int
+    kernels: int
+    improved: int
+    rules_ms: float
+    tuned_ms: float
 
 
 class Engine:
@@ -208,6 +246,27 @@ class Backend(Engine, ABC):
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         raise NotImplementedError
 
+    def cache_key(self) -> object:
+        """What a build depends on beyond its graph, options and libraries, such as the CPU. None if it is not kept."""
+        return None
+
+    def keep(self, graph: Graph, folder: Path) -> Build:
+        """As `build`, and write the files from which `restore` makes the build again. The folder does not last."""
+        raise NotImplementedError
+
+    def restore(self, folder: Path) -> Build:
+        raise NotImplementedError
+
+    def profiler(self, graph: Graph) -> Profiler:
+        raise Unsupported("this backend does not show its kernels")
+
+    @property
+    def is_tunable(self) -> bool:
+        return False
+
+    def tune(self, graph: Graph, inputs: Tensors, trials: int, folder: Path) -> Tuning:
+        raise NotImplementedError
+
     def file_names(self) -> tuple[str, ...]:
         """The files and folders that `write` may make. Without any, it is no target for `convert`."""
         return ()
@@ -263,6 +322,8 @@ class Host(Protocol):
 
     def build(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Build:
         """`calls` has an entry for the id of each region's node."""
+
+    def profiler(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Profiler: ...
 
     def write_host(self, graph: Graph, folder: Path) -> tuple[str, ...]:
         """Gives notes for the report."""

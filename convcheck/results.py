@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from convcheck.errors import Status, UsageError, listing
-from convcheck.files import make_folder, write_whole
+from convcheck.errors import Status, listing
+from convcheck.files import save_files
 from convcheck.run import registry
 
 SCHEMA = 1
@@ -125,6 +125,20 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """All calls of one kernel or region in one run."""
+
+    name: str
+    calls: int
+    ms: float
+    share: float
+    shapes: str
+    nodes: tuple[str, ...]
+    origins: tuple[str, ...]
+    counters: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Check:
     name: str
     status: Status
@@ -145,6 +159,7 @@ class Check:
     durations_s: dict[str, float] = field(default_factory=dict)
     search: Search | None = None
     layers: tuple[Layer, ...] = ()
+    profile: tuple[Kernel, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -219,15 +234,8 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `report.json`, `report.html` the log and any reproducers into `folder`."""
-        out = make_folder(Path(folder))
-        try:
-            for name, contents in self.files.items():
-                write_whole(make_folder((out / name).parent) / Path(name).name, contents)
-            write_whole(out / "report.json", self.to_json())
-            write_whole(out / "report.html", registry.renderer("html")(self))
-            write_whole(out / LOG_NAME, self.log)
-        except OSError as error:
-            raise UsageError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
+        pages = {LOG_NAME: self.log, "report.html": registry.renderer("html")(self), "report.json": self.to_json()}
+        save_files(Path(folder), {**self.files, **pages})
 
 
 _OUTCOMES: dict[Status, str] = {

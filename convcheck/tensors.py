@@ -1,6 +1,7 @@
 """Named arrays, and descriptions of them."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,13 @@ def show_shape(shape: Sequence[Dim] | None) -> str:
 
 def specs_of(tensors: Tensors) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec.of(name, array) for name, array in tensors.items())
+
+
+def digest_of_tensors(tensors: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in tensors.items():
+        digest.update(repr((name, array.shape, array.dtype.name)).encode() + array.tobytes())
+    return digest.digest()
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -13,6 +13,11 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _with_a_cache_of_its_own(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CONVCHECK_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def cli(capfd):
     def command(*arguments):

@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import convcheck
 from support import graphs
+from support.command import run_reproducer
 
 MASK = np.where(np.eye(6) > 0, -np.inf, 0).astype(np.float32)
 
@@ -65,6 +67,22 @@ ONNX_DEFECTS = {
     ),
 }
 
+VERDICTS = dict(
+    zip(
+        ONNX_DEFECTS,
+        [
+            ({"ReduceMean", "Sub", "Pow", "Add", "Sqrt", "Div", "Mul"}, "unfuse"),
+            ({"Transpose", "MatMul"}, "unfuse"),
+            ({"InstanceNormalization"}, "float32"),
+            ({"IsInf"}, "rewrite"),
+            ({"LayerNormalization"}, "onnxruntime"),
+            ({"Resize"}, "rewrite"),
+            ({"ScatterElements"}, "rewrite"),
+        ],
+        strict=True,
+    )
+)
+
 TORCH_DEFECTS = {
     "the exporter dropping divisor_override": ("relax", "F.avg_pool2d(x, 2, divisor_override=5)", "graph"),
     "TVM's importer dropping alpha": ("relax:importer=torch", "torch.add(x, x.tanh(), alpha=0.3)", None),
@@ -88,12 +106,18 @@ def build():
 
 
 @pytest.mark.parametrize("defect", ONNX_DEFECTS)
-def test_a_runtime_defect_fails_its_own_check(cli, defect):
+def test_a_runtime_defect_is_caught_located_reproduced_and_repaired(cli, defect):
     backend, text, weights = ONNX_DEFECTS[defect]
     graphs.saved(graphs.model(text, **weights), "model.onnx")
     outcome = cli("compare", "model.onnx", "--backends", backend, "--samples", 2)
     assert (outcome.status, outcome.statuses) == (1, {"graph": "pass", backend: "fail"})
     assert outcome.checks[backend]["outputs"][0]["rule"] == "envelope"
+    (culprit,) = outcome.checks[backend]["culprits"]
+    at_fault, remedy = VERDICTS[defect]
+    assert set(culprit["ops"]) & at_fault and len(set(culprit["ops"]) - at_fault) <= 2
+    assert run_reproducer(culprit["reproducer"]) == 1
+    repair = convcheck.repair("model.onnx", backend, samples=2)
+    assert [step.action for step in repair.plan.steps] == [remedy] and repair.report.passed
 
 
 @pytest.mark.parametrize("defect", TORCH_DEFECTS)
@@ -104,6 +128,10 @@ def test_an_exporter_or_importer_defect_fails_its_own_check(cli, defect):
     outcome = cli("compare", "model.py:build", "--data", "inputs.npz", "--backends", backend)
     assert (outcome.status, outcome.statuses) == (1, {"graph": "fail" if failing else "pass", backend: "fail"})
     assert ("inherits a wrong translation" in outcome.out) == bool(failing)
+    (culprit,) = outcome.checks[failing or backend]["culprits"]
+    assert (culprit["source"], culprit["stage"]) == ("model.py:9", "translation" if failing else "backend")
+    assert not (failing and outcome.checks[backend]["culprits"])
+    assert run_reproducer(culprit["reproducer"]) == 1
 
 
 def test_the_default_pipeline_sums_float16_in_float32_and_says_so(cli):

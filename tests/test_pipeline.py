@@ -6,7 +6,7 @@ import tvm
 from scipy import special
 
 from convcheck.backends.relax.importer import import_graph
-from convcheck.backends.relax.machine import start
+from convcheck.backends.relax.machine import Machine, Program
 from convcheck.backends.relax.pipeline import compile_kernels, kernels_of
 from convcheck.backends.relax.pipeline.processor import Processor
 from convcheck.backends.relax.pipeline.schedules import scheduled
@@ -53,7 +53,9 @@ def test_the_rules_compute_what_stock_does(family, seed):
     target = tvm.target.Target(
         {"kind": "llvm", "mcpu": [str(tvm.target.codegen.llvm_get_system_cpu()), "x86-64"][seed % 2]}
     )
-    got = start(compile_kernels(kernels_of(import_graph(graph)[0], target), target), ["x"], ["y"])(inputs)["y"]
+    got = Machine(Program(compile_kernels(kernels_of(import_graph(graph).module, target), target), ["x"], ["y"])).run(
+        inputs
+    )["y"]
     expected = build_here("relax:pipeline=stock", graph, inputs).run(inputs)["y"]
     np.testing.assert_allclose(got, expected, atol=2e-5 * max(np.abs(expected).max(), 1), strict=True)
 
@@ -72,7 +74,7 @@ def test_a_layer_is_one_tiled_kernel_for_the_targets_vectors(lanes):
         c = Conv <pads = [1, 1, 1, 1]> (r, w)  s = Add(c, r)  y = Tanh(s) }"""
     graph = graphs.graph(text, w=(32, 32, 3, 3), b=(32,), one=np.ones(32, np.float32))
     target = tvm.target.Target({"kind": "llvm", **TARGETS[lanes]})
-    module = kernels_of(import_graph(graph)[0], target)
+    module = kernels_of(import_graph(graph).module, target)
     kernels = {name.name_hint: f for name, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)}
     layers = [scheduled(f, Processor.of(target)).script() for name, f in kernels.items() if "convolution" in name]
     assert (len(layers), len(kernels)) == (2, 4)  # The others change the layout at either end.

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from convcheck.graph import storage
 from convcheck.graph.model import Graph, weight_bytes
 from convcheck.graph.origin import count_operators
 from convcheck.graph.precision import compute_in_float32, reads_type
-from convcheck.plugins import Backend, Build
+from convcheck.plugins import Backend, Build, Profiler
 
 _FILE = "model.onnx"
 _REPRODUCER = """def run(model, inputs):
@@ -60,10 +60,18 @@ class OnnxRuntime(Backend):
         if self.optimizes and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
             notes.append("on the CPU, ONNX Runtime computes most float16 operators in float32")
         if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
-            return Build(open_session(storage.to_proto(graph).SerializeToString(), self.optimizes), tuple(notes))
+            return replace(
+                open_session(storage.to_proto(graph).SerializeToString(), self.optimizes), notes=tuple(notes)
+            )
         with tempfile.TemporaryDirectory() as folder:
             storage.save(graph, path := Path(folder, "graph.onnx"))
-            return Build(open_session(str(path), self.optimizes), tuple(notes))
+            return replace(open_session(str(path), self.optimizes), notes=tuple(notes))
+
+    def profiler(self, graph: Graph) -> Profiler:
+        from .session import profile
+
+        model = storage.to_proto(graph).SerializeToString()
+        return lambda inputs, _: profile(model, self.optimizes, inputs)
 
     def file_names(self) -> tuple[str, ...]:
         return _FILE, f"{_FILE}.data"
@@ -79,7 +87,7 @@ class OnnxRuntime(Backend):
         """An ONNX file names its own inputs and outputs."""
         from .session import open_session
 
-        return Build(open_session(str(path), self.optimizes))
+        return open_session(str(path), self.optimizes)
 
 
 @dataclass(frozen=True)

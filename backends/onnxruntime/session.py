@@ -3,7 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import json
 import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,8 +19,8 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from convcheck.errors import Unsupported, brief
-from convcheck.plugins import Runner
-from convcheck.tensors import BFLOAT16, Array, Tensors
+from convcheck.plugins import Build, Event
+from convcheck.tensors import BFLOAT16, Array, Tensors, spell_shape
 
 ort.disable_telemetry_events()
 
@@ -23,26 +28,67 @@ _REFUSALS = (status.NotImplemented, status.InvalidGraph, status.InvalidArgument,
 _FATAL_ONLY = 4
 
 
-def open_session(model: bytes | str, optimize: bool) -> Runner:
-    options = ort.SessionOptions()
+def open_session(model: bytes | str, optimize: bool) -> Build:
+    session = _session(model, optimize, ort.SessionOptions())
+    inputs = [value.name for value in session.get_inputs()]
+    outputs = [value.name for value in session.get_outputs()]
+
+    def resident(arrays: Tensors) -> Callable[[], Any]:
+        values = {name: _to_value(arrays[name]) for name in inputs}
+        return lambda: session.run_with_ort_values(outputs, values)
+
+    return Build(lambda arrays: dict(zip(outputs, map(_to_array, resident(arrays)()), strict=True)), resident=resident)
+
+
+def profile(model: bytes | str, optimize: bool, arrays: Tensors) -> list[Event]:
+    """It writes a profile only when a session ends it, so each takes a session, and its first run is left out."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = _session(model, optimize, options)
+        for _ in range(2):
+            session.run_with_ort_values(
+                None, {value.name: _to_value(arrays[value.name]) for value in session.get_inputs()}
+            )
+        entries = [
+            e for e in json.loads(Path(session.end_profiling()).read_text()) if e["name"].endswith("_kernel_time")
+        ]
+
+    def event(entry: dict[str, Any]) -> Event:
+        name, arguments = entry["name"].removesuffix("_kernel_time"), entry["args"]
+        shapes = (
+            shape
+            for side in ("input", "output")
+            for typed in arguments.get(f"{side}_type_shape", ())
+            for shape in typed.values()
+        )
+        return Event(
+            f"{arguments['op_name']} {name}",
+            entry["ts"] / 1e6,
+            entry["dur"] / 1e6,
+            " ".join(map(spell_shape, shapes)),
+            (name,),
+        )
+
+    return list(map(event, entries[len(entries) // 2 :]))
+
+
+def _session(model: bytes | str, optimize: bool, options: ort.SessionOptions) -> ort.InferenceSession:
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
     # Its errors are raised too, and its logger writes past Python's to the caller's terminal.
     options.log_severity_level = _FATAL_ONLY
-    # Other workers need the cores while this one waits.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # It reads neither of these, which say how many threads a worker has and whether they may spin.
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = int(threads) if threads.isdigit() else 0
+    options.add_session_config_entry(
+        "session.intra_op.allow_spinning",
+        str(int("OMP_NUM_THREADS" in os.environ and "OMP_WAIT_POLICY" not in os.environ)),
+    )
     try:
-        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except _REFUSALS as error:
         raise Unsupported(f"ONNX Runtime refuses the graph: {brief(error).split(' : ')[-1]}") from error
-    inputs = [value.name for value in session.get_inputs()]
-    outputs = [value.name for value in session.get_outputs()]
-
-    def run(arrays: Tensors) -> Tensors:
-        results = session.run_with_ort_values(outputs, {name: _to_value(arrays[name]) for name in inputs})
-        return dict(zip(outputs, map(_to_array, results), strict=True))
-
-    return run
 
 
 @functools.cache

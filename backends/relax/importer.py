@@ -1,15 +1,14 @@
 """Making a Relax module with TVM's own importers."""
 
 import contextlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-import torch
 import tvm
 from tvm import relax, topi
 from tvm.relax.frontend.onnx import onnx_frontend
-from tvm.relax.frontend.torch import from_exported_program
 
 from convcheck.codegen.spelling import Names
 from convcheck.errors import Unsupported, brief
@@ -46,10 +45,24 @@ def lacks(graph: Graph) -> dict[str, str]:
     return reasons
 
 
-def import_graph(graph: Graph) -> tuple[tvm.IRModule, dict[Any, str]]:
-    """Also gives the name of each constant that was one of the graph's."""
+@dataclass(frozen=True)
+class Imported:
+    module: tvm.IRModule
+    names: dict[Any, str]
+    """Of the constants that were the graph's."""
+    labels: dict[str, tuple[str, ...]]
+    """The id of the node that each variable of `main` serves, under the variable's name."""
+
+
+def import_graph(graph: Graph) -> Imported:
     importer = _Importer(graph)
-    return importer.run(), importer.names
+    module = importer.run()
+    results = {importer._nodes.get(value.name): name_of(node) for node in graph.graph for value in node.outputs}
+    labels, served = {}, ""
+    for binding in reversed([binding for block in module["main"].body.blocks for binding in block.bindings]):
+        served = results.get(binding.var) or results.get(binding.value, served)
+        labels[binding.var.name] = (served,) * bool(served)
+    return Imported(module, importer.names, labels)
 
 
 class _Builder(relax.BlockBuilder):  # type: ignore[misc]
@@ -151,6 +164,9 @@ def _type_of(value: Value) -> Any:
 
 def import_program(path: Path) -> tvm.IRModule:
     """`path` is an exported program that this run's torch frontend wrote."""
+    import torch
+    from tvm.relax.frontend.torch import from_exported_program
+
     program = torch.export.load(path)
     try:
         return from_exported_program(program)

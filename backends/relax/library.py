@@ -54,9 +54,11 @@ class RelaxLibrary(Source):
         return hashlib.sha256(self._path.read_bytes()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
-        from .machine import call
+        import tvm
 
-        results = call(self._machine["main"], [inputs[name] for name in self._inputs])
+        from .machine import flat
+
+        results = flat(self._machine["main"](*(tvm.runtime.tensor(inputs[name]) for name in self._inputs)))
         return named_leaves(results[0] if len(results) == 1 else results, taken=inputs)
 
     def translate(self, inputs: Tensors) -> Graph:

@@ -1,16 +1,18 @@
 """A Relax module as files: TVMScript, its weights, and the library that is compiled from those two."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
 from safetensors.numpy import save_file
-from tvm import relax
 
 from convcheck.codegen.loading import run_source
 from convcheck.codegen.spelling import Names, formatted, literal
-from convcheck.tensors import Tensors, TensorSpec
+from convcheck.tensors import TensorSpec
+
+from .importer import Imported
+from .lifting import lifted
 
 _MODULE = '''"""The model as TVMScript. `load()` gives it with its weights bound. Written by convcheck."""
 
@@ -28,8 +30,11 @@ def load(path: str | Path = Path(__file__).with_suffix(".safetensors")) -> tvm.I
 '''
 _RUN = '''"""Run {library}: python run.py [INPUTS.npz [OUTPUTS.npz]]. Without a file, the inputs are ones."""
 
+import os
 import sys
 from pathlib import Path
+
+os.environ.setdefault("TVM_NUM_THREADS", str(os.cpu_count()))  # TVM would take half.
 
 import numpy as np
 import tvm
@@ -51,51 +56,27 @@ if __name__ == "__main__":
 '''
 
 
-def write_script(module: tvm.IRModule, names: Mapping[Any, str], path: Path) -> None:
-    """`names` holds those of the module's constants that were the graph's weights."""
-    lifter = _Lifter(module, names)
-    module = module.clone()
-    module["main"] = lifter.lifted(module["main"])
+def write_script(imported: Imported, path: Path) -> None:
+    """TVMScript prints only scalar constants, so the others become parameters."""
+    taken = Names(["R", "T", "I", "cls", *(parameter.name for parameter in imported.module["main"].params)])
+
+    def name_of(constant: Any) -> str | None:
+        array = constant.value.numpy()
+        # A float is printed with too few digits to come back the same.
+        if not array.ndim and array.dtype.kind in "fiub" and abs(float(array)) < 1e6 and array * 16 % 1 == 0:
+            return None
+        return taken.fresh(imported.names.get(constant, "constant").removesuffix("/folded"))
+
+    module, weights = lifted(imported.module, name_of)
     lines = (line.removeprefix("# ") if line.startswith("# from ") else line for line in module.script().splitlines())
     path.write_text(formatted(_MODULE.format(script="\n".join(lines))))
-    save_file(lifter.weights, path.with_suffix(".safetensors"))
+    save_file({name: tensor.numpy() for name, tensor in weights.items()}, path.with_suffix(".safetensors"))
 
 
 def open_script(path: Path) -> tvm.IRModule:
     return run_source(path).load()
 
 
-def write_library(script: Path, compile_module: Callable[[tvm.IRModule], Any], library: Path) -> None:
-    """From the files, so that checking the library checks them too."""
-    compile_module(open_script(script)).export_library(str(library))
-
-
 def write_runner(path: Path, library: str, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> None:
     table = ", ".join(f"{literal(spec.name)}: {literal((spec.shape, spec.dtype))}" for spec in inputs)
     path.write_text(formatted(_RUN.format(library=library, inputs=f"{{{table}}}", outputs=literal(list(outputs)))))
-
-
-@relax.expr_functor.mutator
-class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
-    """TVMScript prints only scalar constants, so the others become parameters."""
-
-    def __init__(self, module: tvm.IRModule, names: Mapping[Any, str]) -> None:
-        super().__init__(module)
-        self._names, self._taken = names, Names(["R", "T", "I", "cls", *(p.name for p in module["main"].params)])
-        self._parameters: dict[Any, relax.Var] = {}
-        self.weights: Tensors = {}
-
-    def lifted(self, main: relax.Function) -> relax.Function:
-        body = self.visit_expr(main).body
-        parameters = [*main.params, *self._parameters.values()]
-        return relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
-
-    def visit_generic_const_(self, constant: tvm.ir.GenericConst) -> relax.Expr:
-        array = constant.value.numpy()
-        # A float is printed with too few digits to come back the same.
-        if not array.ndim and array.dtype.kind in "fiub" and abs(float(array)) < 1e6 and array * 16 % 1 == 0:
-            return constant
-        if constant not in self._parameters:
-            name = self._taken.fresh(self._names.get(constant, "constant").removesuffix("/folded"))
-            self._parameters[constant], self.weights[name] = relax.Var(name, constant.ty), array
-        return self._parameters[constant]

@@ -33,7 +33,7 @@ def rank_of(value: Value) -> int:
 
 def shape_of(value: Value) -> tuple[int, ...]:
     """Of a constant; empty for anything else."""
-    return () if value.const_value is None else value.const_value.shape.numpy()
+    return () if value.const_value is None else tuple(value.const_value.shape.numpy())
 
 
 def transposed_weight(value: Value) -> Value | None:

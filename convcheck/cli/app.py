@@ -1,7 +1,9 @@
 """The commands. Each imports the library only when it runs, which keeps `--help` quick."""
 
 import inspect as reflection
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +11,8 @@ from typer import Option
 
 import convcheck
 from convcheck.cli import flags
+from convcheck.errors import CheckStopped
+from convcheck.text import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -83,7 +87,7 @@ def compare(
     """
     from convcheck.cli.screen import show_report, showing_progress
 
-    own = {"map": flags.as_map(map), "precision": precision, "resume": resume}
+    own: dict[str, Any] = {"map": flags.as_map(map), "precision": precision, "resume": resume}
     with showing_progress() as progress:
         report = convcheck.compare(model, backends=backends, against=against, progress=progress, **shared | own)
     return show_report(report, shared["out"])
@@ -114,6 +118,57 @@ def repair(
     with showing_progress() as progress:
         result = convcheck.repair(model, backend, progress=progress, **shared)
     return show_repair(result, shared["out"])
+
+
+@_command(flags.feeding, flags.judging, flags.loading, flags.timing, flags.writing)
+def bench(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL…", show_default=False)],
+    backends: flags.Backends = None,
+    batch_sizes: Annotated[list[str] | None, Option("--batch-size", metavar="N,…", help="A row for each.")] = None,
+    precisions: Annotated[
+        list[str] | None, Option("--precision", metavar="NAME,…", help="fp32, fp16, bf16, tf32: a row for each.")
+    ] = None,
+    warmup: Annotated[int, Option(metavar="N", help="Runs that are not timed.")] = 5,
+    repeats: Annotated[int, Option(metavar="N", help="The least number of timed runs.")] = 20,
+    min_time: Annotated[float, Option(metavar="SECONDS", help="The least time for those runs.")] = 1.0,
+    end_to_end: Annotated[bool, Option("--end-to-end", help="Include the transfer of inputs and outputs.")] = False,
+    fill: Annotated[str, Option(metavar="KIND", help="The timed inputs: data, zeros, ones or random.")] = "data",
+    threads: Annotated[
+        int | None, Option(metavar="N", help="For each framework; by default, one for each core.")
+    ] = None,
+    per_op: Annotated[bool, Option("--per-op", help="Profile each kernel or region.")] = False,
+    counters: Annotated[bool, Option("--counters", help="Add the CPU's performance counters to that profile.")] = False,
+    plan: Annotated[Path | None, Option(metavar="FILE", help="Apply a plan that repair wrote.")] = None,
+    **shared: Any,
+) -> int:
+    """Time models on backends, beside their own framework. The backends are relax,onnxruntime by default."""
+    own = {name: value for name, value in locals().items() if name != "shared"}
+    from convcheck.cli.figures import show_benchmark
+    from convcheck.cli.screen import showing_progress
+
+    with showing_progress() as progress:
+        result = convcheck.bench(progress=progress, **own, **shared)
+    return show_benchmark(result, shared["out"])
+
+
+@_command(*flags.READING, flags.writing)
+def tune(
+    model: flags.Model,
+    trials: Annotated[int, Option(metavar="N", help="How many schedules to try, beyond those of earlier runs.")],
+    backend: Annotated[str, Option(metavar="SPEC", help="relax, with the options that it will run with.")] = "relax",
+    **shared: Any,
+) -> int:
+    """Search for faster schedules with MetaSchedule, into the folder tuning in --out."""
+    from convcheck.cli.figures import show_tuning
+    from convcheck.cli.screen import showing_progress
+
+    try:
+        with showing_progress() as progress:
+            tuning = convcheck.tune(model, trials, backend=backend, progress=progress, **shared)
+    except CheckStopped as error:
+        print(printable(f"convcheck: nothing was tuned ({error.status}): {error}."), file=sys.stderr)
+        return 3
+    return show_tuning(tuning, backend)
 
 
 @_command(*flags.READING, flags.writing)

@@ -9,7 +9,7 @@ from convcheck.defaults import CONFIG, LOCATE_TIME, OUT, TIMEOUT
 from convcheck.errors import UsageError
 
 _IMAGE_STEPS = ("resize", "crop", "mean", "std", "channels", "layout")
-_IDLE = ("no_cache", "no_locate")
+_NEGATED = ("no_cache", "no_locate")
 _OUT = Path(OUT)
 
 Model = Annotated[
@@ -82,7 +82,7 @@ def loading(
     config: Annotated[
         Path | None, Option(metavar="FILE", help=f"Settings; by default {CONFIG}, if it is here.")
     ] = None,
-    no_cache: Annotated[bool, Option("--no-cache", help="Reuse nothing from earlier runs.", hidden=True)] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Reuse nothing from earlier runs, and keep nothing.")] = False,
 ) -> None: ...
 
 
@@ -134,9 +134,8 @@ CHECKING = (feeding, batching, judging, locating, loading, timing, writing)
 
 def as_arguments(parsed: dict[str, Any]) -> dict[str, Any]:
     """A command's parameters as the arguments of the library's function, which mostly have the same names."""
-    arguments = {name: value for name, value in parsed.items() if name not in (*_IMAGE_STEPS, *_IDLE)}
-    if "no_locate" in parsed:
-        arguments["locate"] = not parsed["no_locate"]
+    arguments = {name: value for name, value in parsed.items() if name not in (*_IMAGE_STEPS, *_NEGATED)}
+    arguments |= {name.removeprefix("no_"): not parsed[name] for name in _NEGATED if name in parsed}
     if "preprocess" in parsed:
         arguments["preprocess"] = {"preset": parsed["preprocess"], **{name: parsed[name] for name in _IMAGE_STEPS}}
     if "config" in parsed and parsed["config"] is None and Path(CONFIG).is_file():

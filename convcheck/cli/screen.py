@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,7 +42,7 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
         nonlocal last
         # Loading is the first thing that can go wrong, and an error should stand alone.
         stage = step.split()[0]
-        if stage in ("building", "locating") or (
+        if stage in ("building", "locating", "timing", "tuning") or (
             stage in ("comparing", "recording") and time.monotonic() - last > _QUIET_SECONDS
         ):
             print(printable(step), file=sys.stderr, flush=True)
@@ -57,9 +57,9 @@ def show_report(report: "Report", out: Path) -> int:
     console.print(Text.from_ansi(registry.renderer("ansi")(report)), soft_wrap=True)
     if report.written:
         warning = "" if report.passed else ", which did NOT pass"
-        console.print(_text(f"Written to {out}: {', '.join(report.written)}{warning}"), soft_wrap=True)
+        console.print(text_of(f"Written to {out}: {', '.join(report.written)}{warning}"), soft_wrap=True)
     console.print(
-        _text(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
+        text_of(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
     )
     return report.exit_code
 
@@ -102,25 +102,27 @@ def show_inspection(inspection: "Inspection") -> None:
     for name, survey in inspection.backends.items():
         lines = [*([f"lacks {line}" for line in survey.lacks] or ["lacks nothing"]), *survey.notes]
         rows += [("" if position else name, line) for position, line in enumerate(lines)]
-    _print_grid([[_text(label, "bold"), _text(line)] for label, line in rows])
+    print_grid([[text_of(label, "bold"), text_of(line)] for label, line in rows])
 
 
 def show_diagnosis(diagnosis: "Diagnosis") -> None:
-    _print_grid(
+    print_grid(
         [
-            [_text("machine", "bold"), _text(diagnosis.machine)],
-            [_text("reads", "bold"), _text("; ".join([*diagnosis.frontends, "file.py:function"]))],
+            [text_of("machine", "bold"), text_of(diagnosis.machine)],
+            [text_of("reads", "bold"), text_of("; ".join([*diagnosis.frontends, "file.py:function"]))],
         ]
     )
     print()
-    states = {True: _text("available", "green"), False: _text("unavailable", "yellow")}
-    _print_grid([[_text(f.name, "bold"), states[f.available], _text(f.detail)] for f in diagnosis.backends])
+    states = {True: text_of("available", "green"), False: text_of("unavailable", "yellow")}
+    print_grid([[text_of(f.name, "bold"), states[f.available], text_of(f.detail)] for f in diagnosis.backends])
 
 
-def _print_grid(rows: list[list[Text]]) -> None:
+def print_grid(rows: list[list[Text]], numbers: Container[int] = ()) -> None:
     grid = Table.grid(padding=(0, 2))
     for position in range(len(rows[0])):
-        grid.add_column(no_wrap=position < len(rows[0]) - 1, overflow="fold")
+        grid.add_column(
+            no_wrap=position < len(rows[0]) - 1, overflow="fold", justify="right" if position in numbers else "left"
+        )
     for row in rows:
         grid.add_row(*row)
     console = _console()
@@ -129,7 +131,7 @@ def _print_grid(rows: list[list[Text]]) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _text(text: str, style: str = "") -> Text:
+def text_of(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 

@@ -45,7 +45,7 @@ def inspect(
     contenders = [_surveyor(spec) for spec in specs]
     with Crew(job.timeout) as crew:
         source = OpenSource(job.model, crew)
-        translations = Translations(source, crew.scratch)
+        translations = Translations(source, crew.scratch, job.cache)
         for contender in contenders:
             contender.start(crew)
         description = source.load()

@@ -18,9 +18,11 @@ from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.locate.inquiry import Wishes
 from convcheck.plugins import LoadOptions
+from convcheck.run.cache import Cache
 from convcheck.run.feeding import Feeding
 from convcheck.run.sources import Model, identify
 from convcheck.run.spec import Spec, parse_specs
+from convcheck.run.user_code import split_reference
 from convcheck.tensors import TensorSpec, spell_shape
 
 Location = str | os.PathLike[str]
@@ -41,6 +43,7 @@ class Shared(TypedDict, total=False):
     weights: Location | None
     trust_code: bool
     timeout: float
+    cache: bool
     training: bool
     signature: str | None
     outputs: str | Iterable[str] | None
@@ -71,6 +74,7 @@ class Job:
     notes: tuple[str, ...]
     wishes: Wishes
     plan: Plan | None
+    cache: Cache
 
 
 def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> Job:
@@ -88,26 +92,36 @@ def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> J
         shared.get("training", False),
         shared.get("signature"),
         tuple(spec.name for spec in _inputs(shared) if spec.name),
-        tuple(_names(shared.get("outputs"))),
+        tuple(names_of(shared.get("outputs"))),
     )
     identified = identify(model, loading)
     config = Config() if config_path is None else read_config(Path(config_path))
     notes = () if config_path is None else (f"settings from {config_path}",)
-    named = (tuple(_names(shared.get(key))) for key in ("dump", "reproduce"))  # type: ignore[arg-type]
+    named = (tuple(names_of(shared.get(key))) for key in ("dump", "reproduce"))  # type: ignore[arg-type]
     wishes = Wishes(
         shared.get("locate", True), shared.get("locate_time", LOCATE_TIME), shared.get("layers", False), *named
     )
     if not wishes.seconds > 0:
         raise UsageError(f"--locate-time cannot be {wishes.seconds}. Give a positive number of seconds.")
     plan = given if (given := shared.get("plan")) is None or isinstance(given, Plan) else read_plan(Path(given))
-    return Job(identified, _feeding(data, shared, config), config, _rules(config, shared), timeout, notes, wishes, plan)
+    return Job(
+        identified,
+        _feeding(data, shared, config),
+        config,
+        _rules(config, shared),
+        timeout,
+        notes,
+        wishes,
+        plan,
+        Cache.of(shared.get("cache", True)),
+    )
 
 
 def _path(location: Location | None) -> Path | None:
     return None if location is None else Path(location)
 
 
-def _names(given: str | Iterable[str] | None) -> list[str]:
+def names_of(given: str | Iterable[str] | None) -> list[str]:
     return [name for item in ([given] if isinstance(given, str) else given or ()) for name in item.split(",")]
 
 
@@ -130,7 +144,8 @@ def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
     if data is None and (steps or expected):
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     reader = None if data is None else reader_of(Data(data, override(config.images, steps), bool(steps), expected))
-    return Feeding(reader, specs, samples, batch_size, seed)
+    is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
+    return Feeding(reader, specs, samples, batch_size, seed, is_in_files)
 
 
 def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:
@@ -144,7 +159,7 @@ def _rules(config: Config, given: Judging) -> Rules:
         Bounds(atol=config.atol, rtol=config.rtol), {"atol": given.get("atol"), "rtol": given.get("rtol")}
     )
     own = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
-    names = _names(given.get("any_order")) or config.any_order
+    names = names_of(given.get("any_order")) or config.any_order
     task = override(config.task, {"max_accuracy_drop": given.get("max_accuracy_drop")})
     return Rules(_tolerance(general), own, tuple(names), Task(**task.model_dump()))
 

@@ -41,7 +41,7 @@ def record(
         tell(f"loading {job.model.label}")
         source = OpenSource(job.model, crew)
         description = source.load()
-        first, dataset = choose_samples(job.feeding, source, Translations(source, crew.scratch))
+        first, dataset = choose_samples(job.feeding, source, Translations(source, crew.scratch, job.cache))
         # The outputs are this model's, whatever outputs came with the data.
         reference = Reference(source, _bare(first), dataclasses.replace(dataset, stored_in=None), {})
 

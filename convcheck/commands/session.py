@@ -9,7 +9,7 @@ from convcheck.commands.options import Job
 from convcheck.data.streams import only, spooled
 from convcheck.errors import Crashed, Failed
 from convcheck.graph.decisions import detection_outputs
-from convcheck.graph.model import Graph, digest_of
+from convcheck.graph.model import Graph, digest_of, weight_bytes
 from convcheck.judge.gauge import Gauge
 from convcheck.judge.tally import Tally
 from convcheck.judge.verdict import Circumstances, conclude
@@ -17,7 +17,7 @@ from convcheck.locate.inquiry import Inquiry, Lead
 from convcheck.results import Check, Report
 from convcheck.run import memory, registry
 from convcheck.run.checkpoint import Checkpoint
-from convcheck.run.comparison import Comparison, Progress
+from convcheck.run.comparison import GRAPH_SAMPLES, Comparison, Progress
 from convcheck.run.contenders import BackendContender, Contender
 from convcheck.run.crew import Crew
 from convcheck.run.envelopes import Envelopes
@@ -27,6 +27,8 @@ from convcheck.run.sources import OpenSource
 from convcheck.run.stopwatch import Stopwatch
 from convcheck.run.translations import Translation, Translations
 from convcheck.tensors import Tensors, specs_of
+
+_LARGE_MODEL = 4 << 20
 
 
 class Session:
@@ -38,26 +40,26 @@ class Session:
         rules, tell = job.rules, progress or (lambda _: None)
         self._crew, self._job, self._tell, self._stopwatch = crew, job, tell, Stopwatch()
         tell(f"loading {job.model.label}")
-        self._source = OpenSource(job.model, crew)
-        self._translations = Translations(self._source, crew.scratch)
+        self.source = OpenSource(job.model, crew)
+        self._translations = Translations(self.source, crew.scratch, job.cache)
         for contender in contenders[: memory.checks_at_once(0)]:
             contender.start(crew)
         self._envelopes = Envelopes(crew, self._translations)
-        if rules.tolerance is None:
-            self._envelopes.start()
         with self._stopwatch.timing("load"):
-            self._source.load()
+            self.source.load()
         self._stand_ins = lineup.add_simulations(contenders, crew)
         tell("translating it")
         with self._stopwatch.timing("translate"):
-            self._first, self._dataset = choose_samples(job.feeding, self._source, self._translations)
-            self._reference = Reference(self._source, self._first, self._dataset, renamed)
+            self.first, self._dataset = choose_samples(job.feeding, self.source, self._translations)
+            self._reference = Reference(self.source, self.first, self._dataset, renamed)
             rules.check_names(self._reference.first)
             needs_graph = (
                 rules.tolerance is None or job.wishes.dump or any(isinstance(c, BackendContender) for c in contenders)
             )
-            made = self._translations.graph_for(self._first.inputs) if needs_graph else None
-        lineup.check_map(renamed, [*self._first.inputs, *self._reference.first])
+            made = self._translations.graph_for(self.first.inputs) if needs_graph else None
+        if rules.tolerance is None and not self._translations.was_cached:  # Its envelopes are likely cached too.
+            self._envelopes.start()
+        lineup.check_map(renamed, [*self.first.inputs, *self._reference.first])
         self._graph: Graph | None = made.graph if isinstance(made, Translation) else None
         if not rules.any_order and self._graph is not None:
             rules = dataclasses.replace(rules, any_order=self._detections(self._graph))
@@ -65,13 +67,14 @@ class Session:
         job.wishes.check_names(list(self._graph.graph) if self._graph else [])
         if job.plan is not None:
             job.plan.require_model(self.fingerprint(), self._graph, job.model.label)
-        self.inquiry = Inquiry(crew, self._source, self._translations, self._envelopes, job.wishes)
+        self.inquiry = Inquiry(crew, self.source, self._translations, self._envelopes, job.wishes)
         self.is_for_repair = False
         """The data is then kept for further runs, and what a backend lacks is located too."""
+        self.keeps_workers = False
         self._tally(contenders)
 
     def fingerprint(self) -> str:
-        return self._source.fingerprint() or (digest_of(self._graph) if self._graph else "")
+        return self.source.fingerprint() or (digest_of(self._graph) if self._graph else "")
 
     def line_up(self, contenders: list[Contender]) -> None:
         """Other checks, for another `finish`."""
@@ -89,7 +92,7 @@ class Session:
 
     def keep_to_one_build(self, needs_fixed_shapes: bool) -> None:
         """Leave out the samples that what is built for the first one cannot take."""
-        made, shapes = self._translations.graph_for(self._first.inputs), specs_of(self._first.inputs)
+        made, shapes = self._translations.graph_for(self.first.inputs), specs_of(self.first.inputs)
 
         def fits(inputs: Tensors) -> bool:
             return specs_of(inputs) == shapes or (
@@ -117,20 +120,24 @@ class Session:
             self._checkpoint,
             self._stopwatch,
             self._tell,
+            is_large=self._graph is not None and weight_bytes(self._graph) > _LARGE_MODEL,
         )
         for turn in turns:
-            comparison.run(dataset, turn, is_last=turn is turns[-1])
+            # The search for culprits can use the worker of a check that has failed.
+            comparison.run(
+                dataset, turn, lambda c: len(turns) == 1 and (self.keeps_workers or bool(self._tallies[c].failed))
+            )
         self.inquiry.begin()
         with self._stopwatch.timing("locate"):
             checks = tuple(self._followed(contender, self._check(contender)) for contender in self._tallies)
-        source = self._source.description
+        source = self.source.description
         notes += [f"rows of {', '.join(self._rules.any_order)} are matched in any order"] * bool(self._rules.any_order)
         return Report(
             model=self._job.model.label,
             kind=source.kind,
             reference=self._reference.name,
             data=dataset.description,
-            inputs=tuple(str(spec) for spec in specs_of(self._first.inputs)),
+            inputs=tuple(str(spec) for spec in specs_of(self.first.inputs)),
             checks=checks,
             notes=(*self._job.notes, *source.notes, *dataset.notes, *self._reference.notes, *notes),
             durations_s=self._stopwatch.seconds | {"total": self._stopwatch.elapsed},
@@ -152,15 +159,16 @@ class Session:
         stopped = contender.stopped_on if isinstance(contender, BackendContender) else None
         if check.status == "fail":
             is_refused = isinstance(contender.stopped, Failed) and not contender.stopped.regions
-            faulty = self._first if contender.history.facts.fault else None
+            faulty = self.first if contender.history.facts.fault else None
             sample = tally.worst[1] if tally.worst else overflowed or faulty or (stopped if is_refused else None)
         else:
             sample = stopped if check.status in symptoms and self._graph is not None else None
         if sample is not None and self._job.wishes.locate:
             self._tell(f"locating the fault of {contender.name}")
         inherits = tally.follows_graph and tally.worst is not None and overflowed is None
-        check = self.inquiry.follow(Lead(contender, check, sample or self._first, sample is not None, inherits))
-        contender.close()
+        check = self.inquiry.follow(Lead(contender, check, sample or self.first, sample is not None, inherits))
+        if not self.keeps_workers:
+            contender.close()
         return check
 
     def _detections(self, graph: Graph) -> tuple[str, ...]:
@@ -172,16 +180,19 @@ class Session:
     def _identity(self) -> dict[str, str]:
         return {
             "library versions": str(registry.run_versions(name for c in self._tallies for name in c.libraries)),
-            "model weights": str(self._source.fingerprint()),
+            "model weights": str(self.source.fingerprint()),
             "checks": str([contender.identity() for contender in self._tallies]),
             "rules": str((self._rules, self._renamed)),
         }
 
     def _check(self, contender: Contender) -> Check:
         facts, doubt = contender.history.facts, None
-        stand_in = None if self._reference.is_stored else self._source.description.stand_in
+        stand_in = None if self._reference.is_stored else self.source.description.stand_in
         if isinstance(contender, BackendContender) and contender.spec.name == stand_in:
             doubt = "this backend computed the reference too, so it was compared with itself"
         known = Circumstances(contender.stopped, facts.fault, doubt or facts.proves_nothing, self._reference.unsteady)
         check = conclude(contender.blank_check(), self._tallies[contender], known)
+        if contender.stopped is None and check.samples < contender.history.place:
+            rested = f"beyond the first {GRAPH_SAMPLES} samples, it ran only on those in which a backend looked wrong"
+            check = dataclasses.replace(check, notes=(*check.notes, rested))
         return lineup.point_to_stand_in(check, self._stand_ins.get(contender.name))

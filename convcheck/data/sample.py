@@ -31,5 +31,7 @@ class Dataset:
     """An ordered set, which reading may add to."""
     stored_in: Path | None = None
     """Where its samples' expected outputs come from, if they have any."""
+    is_ours: bool = False
+    """Whether reading it runs no code of the user's."""
     fingerprint: str | None = None
     """That of the model which gave those outputs."""

@@ -38,6 +38,10 @@ def export(graph: Graph, path: Path) -> None:
         path.write_bytes(to_proto(graph).SerializeToString())
 
 
+def files_of(path: Path) -> list[Path]:
+    return [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
+
+
 def load(path: Path) -> Graph:
     return ir.load(path.absolute(), format="protobuf")
 

@@ -1,12 +1,10 @@
 """Whether a check could have failed."""
 
-import hashlib
-
 import numpy as np
 
 from convcheck.judge.allowance import LIMIT
 from convcheck.judge.case import Allowances, Case
-from convcheck.tensors import Array, Tensors
+from convcheck.tensors import Array, digest_of_tensors
 
 
 class Power:
@@ -25,8 +23,8 @@ class Power:
         if self._responds and self.rejects_zeros >= case.reference.keys():
             return
         if len(self._inputs) < 2:
-            self._inputs.add(_digest(case.sample.inputs))
-        self._references = {_digest(case.reference)}
+            self._inputs.add(digest_of_tensors(case.sample.inputs))
+        self._references = {digest_of_tensors(case.reference)}
         for name, reference in case.reference.items():
             values = reference.astype(np.float64)
             finite = np.isfinite(values)
@@ -42,7 +40,7 @@ class Power:
 
     def could_gain(self, case: Case) -> bool:
         """Whether the proof is still lacking, and this sample is not a repeat of the last."""
-        return not (self._responds and self.rejects_zeros) and _digest(case.reference) not in self._references
+        return not (self._responds and self.rejects_zeros) and digest_of_tensors(case.reference) not in self._references
 
     def weakness(self) -> str | None:
         """Why a pass would prove nothing, and what to do about it."""
@@ -89,10 +87,3 @@ class _Range:
             np.minimum(self._ceiling, values + reach),
         )
         return bool(((self._lowest >= self._floor) & (self._highest <= self._ceiling)).all())
-
-
-def _digest(tensors: Tensors) -> bytes:
-    digest = hashlib.blake2b()
-    for array in tensors.values():
-        digest.update(str(array.shape).encode() + array.tobytes())
-    return digest.digest()

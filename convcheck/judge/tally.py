@@ -85,6 +85,15 @@ class Tally:
         else:
             self._judge(case, comparable)
 
+    def doubts(self, case: Case, outputs: Tensors) -> bool:
+        """Whether they may be wrong, as far as can be told without an envelope."""
+        estimate = self.gauge.estimate(case)
+        if estimate is None and self.gauge.readings.all_given:
+            estimate = self.gauge.measure(case, thorough=True)
+        if estimate is None or any(misfit(outputs.get(name), y) for name, y in case.reference.items()):
+            return True
+        return max(_scores(case, {name: outputs[name] for name in case.reference}, estimate).values()) > _LOOKS_RIGHT
+
     def settle(self) -> None:
         """Judge by their own envelopes the worst of the samples that looked right."""
         for _, case, outputs in self._doubts:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -54,7 +54,7 @@ def align(values: Sequence[Value], ours: Values, theirs: Values, origins: Mappin
         array = ours[name_of(value)]
         candidates = sorted(_compared(_sketch(array), sketches.get(_kind(array), [])), key=lambda pair: pair.distance)
         if named := [pair for pair in candidates if pair.other == source_name_of(value)]:
-            pairs[value] = Pair(**vars(named[0]) | {"by": "name"})
+            pairs[value] = replace(named[0], by="name")
         elif (
             is_float(array.dtype)
             and array.size > 1
@@ -67,7 +67,7 @@ def align(values: Sequence[Value], ours: Values, theirs: Values, origins: Mappin
             module = origin_of(node).module
             for pair in (pair for pair in candidates if pair.likeness > _LEAST_LIKENESS):
                 is_kin = module and origins[pair.other].module == module
-                loose.append((value, Pair(**vars(pair) | {"by": "origin"}) if is_kin else pair))
+                loose.append((value, replace(pair, by="origin") if is_kin else pair))
     taken = {pair.other for pair in pairs.values()}
     for value, pair in sorted(
         loose, key=lambda item: (item[1].by != "origin", -round(item[1].likeness, 4), item[1].distance)

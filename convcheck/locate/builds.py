@@ -18,13 +18,14 @@ from convcheck.judge.allowance import finite_size
 from convcheck.locate import reproducers
 from convcheck.locate.lab import Finding, Lab, ids_of
 from convcheck.locate.outcome import Outcome, culprit_of
-from convcheck.locate.parts import Cutter, Part, Values, results_of
+from convcheck.locate.parts import Cutter, Part, results_of
 from convcheck.locate.search import LARGEST_GROUP, Search
 from convcheck.plugins import Backend
 from convcheck.results import Region, Stage
 from convcheck.run.backends import GRAPH_SPEC, make_backend, precision_of
 from convcheck.run.offload import Offload
 from convcheck.run.spec import Spec
+from convcheck.run.store import Store
 
 _TRIVIAL = '<ir_version: 10, opset_import: ["": 18]> trivial (float[4] x) => (float[4] y) { y = Identity(x) }'
 _RANKED = 5
@@ -38,7 +39,7 @@ class Suspect:
     spec: Spec
     plan: Plan | None
     cutter: Cutter
-    values: Values
+    values: Store
     regions: Sequence[Region] = ()
 
     def part(self, nodes: Sequence[Node]) -> Part:
@@ -52,9 +53,9 @@ class Suspect:
 
 
 def fails_on_anything(lab: Lab, spec: Spec, symptom: Status) -> bool:
-    x = np.float32([1, -2, 3, 0.5])
+    x = np.array([1, -2, 3, 0.5], np.float32)
     trivial = finish(ir.from_onnx_text(_TRIVIAL), lambda _: Origin())
-    return lab.probe(spec, Part(trivial, {"x": np.asarray(x)}, {"y": np.asarray(x)})).status == symptom
+    return lab.probe(spec, Part(trivial, {"x": x}, {"y": x})).status == symptom
 
 
 def locate_in_backend(suspect: Suspect, symptom: Status, outcome: Outcome) -> None:

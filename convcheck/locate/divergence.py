@@ -5,15 +5,14 @@ error upstream does not reach it.
 """
 
 import dataclasses
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from convcheck.graph.model import Node, Value, name_of, reads
 from convcheck.graph.origin import Origin
 from convcheck.locate.alignment import Pair, align
 from convcheck.locate.lab import Finding, Lab, in_batches
-from convcheck.locate.parts import Cutter, Part, Values, results_of, side_by_side
+from convcheck.locate.parts import Cutter, Part, results_of, side_by_side
 from convcheck.run.backends import GRAPH_SPEC
 from convcheck.run.building import Order
 from convcheck.run.spec import Spec
@@ -42,7 +41,7 @@ class Other:
 
 
 class Divergence:
-    def __init__(self, lab: Lab, cutter: Cutter, ours: Values, other: Other) -> None:
+    def __init__(self, lab: Lab, cutter: Cutter, ours: Store, other: Other) -> None:
         self._lab, self._cutter, self._ours, self._other = lab, cutter, ours, other
         inner = [value for value in results_of(cutter.live_nodes()) if not value.is_graph_output()]
         self.pairs = align(inner, ours, other.tensors, other.origins)
@@ -87,7 +86,7 @@ class Divergence:
 
     def _failing(self, ends: Sequence[Value], tried: Sequence[Value]) -> list[Stretch]:
         fits = {name_of(v) for v in ends if self.theirs[name_of(v)].shape == self._ours[name_of(v)].shape}
-        values = ChainMap(_Only(self.theirs, fits), self._ours)  # type: ignore[arg-type]
+        values = self._ours.overlaid(self.theirs, fits)
         stretches = [(self._behind(end, set(ends)), end) for end in tried]
         failing = []
         for batch in in_batches(stretches):
@@ -104,19 +103,3 @@ class Divergence:
                     )
                     failing.append(Stretch(nodes, end, self.pairs.get(end), part, found))
         return sorted(failing, key=lambda stretch: self._cutter.graph.graph.index(stretch.nodes[-1]))
-
-
-class _Only(Mapping[str, object]):
-    def __init__(self, values: Values, names: set[str]) -> None:
-        self._values, self._names = values, names
-
-    def __getitem__(self, name: str) -> object:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

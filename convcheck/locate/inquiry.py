@@ -1,7 +1,6 @@
 """What follows a comparison: for each check that failed, the search that fits it."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -223,11 +222,11 @@ class Inquiry:
         if searches and not stretches:
             outcome.message = f"none of the {counted(len(divergence.pairs), 'tensor')} paired inside it diverges by itself: the error builds up"
         local = {stretch.end: stretch.finding for stretch in stretches}
-        layer = functools.partial(layers.layer_of, reference=ours, got=divergence.theirs)
         for value, pair in divergence.pairs.items() if self._wishes.layers else ():
-            outcome.layers.append(
-                layer(value.producer(), local=local.get(value), pairing=f"{pair.other}, {pair.certainty}")
-            )  # type: ignore[arg-type]
+            if (node := value.producer()) is not None:
+                outcome.layers.append(
+                    layers.layer_of(node, ours, divergence.theirs, local.get(value), f"{pair.other}, {pair.certainty}")
+                )
         outcome.dumps = layers.dumps_of(
             layers.chosen(list(cutter.graph.graph), self._wishes.dump), ours, divergence.theirs
         )

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from convcheck.data.sample import Sample
 from convcheck.errors import CheckStopped, Status
@@ -161,7 +161,7 @@ class Lab:
         """Without `graph` there is no envelope."""
         precision, facts = "fp32" if precision_of(spec) == "fp64" else precision_of(spec), facts or Facts()
         make = functools.partial(self._envelopes.make_from, graph or "there is no graph", precision, plan)
-        gauge, case = Gauge(make, rules or Rules(), precision), Case(Sample(inputs, ""), expected)  # type: ignore[arg-type]
+        gauge, case = Gauge(make, rules or Rules(), precision), Case(Sample(inputs, ""), expected)
         misfits = {name: fault for name, y in expected.items() if (fault := misfit(got.get(name), y))}
         for thorough in (False, True):
             allowances = gauge.measure(case, thorough)
@@ -177,7 +177,7 @@ class Lab:
             "fail" if fault or max(scores.values()) > LIMIT else "pass", fault, scores, errors, allowances, facts
         )
 
-    def _call(self, method: str, *arguments: object) -> object:
+    def _call(self, method: str, *arguments: object) -> Any:
         if (left := self.deadline - time.monotonic()) <= 0:
             raise OutOfTime
         try:

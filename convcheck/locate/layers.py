@@ -53,7 +53,7 @@ def chosen(nodes: Sequence[Node], patterns: Sequence[str]) -> list[Node]:
 
 
 def dumps_of(nodes: Sequence[Node], reference: Values, got: Values) -> Files:
-    files, stems = {}, Names()
+    files, stems = Files(), Names()
     for name in map(name_of, results_of(nodes)):
         stem = stems.fresh(name)
         files |= {

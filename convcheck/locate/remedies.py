@@ -40,7 +40,7 @@ def _candidates(suspect: Suspect, nodes: Sequence[Node]) -> Iterator[tuple[Actio
     if isinstance(make_backend(suspect.spec), Offload):
         yield from (("host", subset) for subset in subsets)
     for action in ("rewrite", "onnxruntime", "torch"):
-        yield from ((action, subset) for subset in subsets)  # type: ignore[misc]
+        yield from ((action, subset) for subset in subsets)
 
 
 def fewest_in_float32(suspect: Suspect, ranked: Sequence[Node], rules: Rules, plan: Plan) -> Remedy | None:

@@ -1,19 +1,28 @@
 """A backend inside its worker."""
 
+import dataclasses
+import functools
+import pickle
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from convcheck.errors import Unsupported
 from convcheck.graph import storage
 from convcheck.graph.model import Graph
 from convcheck.graph.plan import Plan, marked
-from convcheck.plugins import Build
+from convcheck.plugins import Backend, Build, Tuning
 from convcheck.results import Region
-from convcheck.run import memory
+from convcheck.run import memory, profiling
 from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.preparing import build, prepare
+from convcheck.run.cache import Cache, key_of
+from convcheck.run.preparing import Prepared, build, prepare
 from convcheck.run.spec import Spec
+from convcheck.run.timing import Protocol, timings
 from convcheck.tensors import Tensors, TensorSpec, to_array
+
+_FACTS = "facts.pickle"
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Order:
     folder: Path | None = None
     """Where to write the regenerated model, which is then loaded from there."""
     plan: Plan | None = None
+    cached: tuple[Cache, str] | None = None
+    """Where the build may be kept, and a digest of the graph."""
 
 
 @dataclass(frozen=True)
@@ -50,21 +61,12 @@ class Survey:
 
 class Builder:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._backend, self._precision = spec, make_backend(spec), precision_of(spec)
+        self._spec, self._backend = spec, make_backend(spec)
         self._backend.require()
         self._builds: dict[Order, Build] = {}
 
     def build(self, order: Order) -> Facts:
         return _facts(self._built(order))
-
-    def run_once(self, spec: Spec, order: Order, inputs: Tensors) -> tuple[Tensors, Facts]:
-        """A part, on any backend that this worker can import."""
-        self._builds.clear()
-        built = _build(spec, order)
-        return {name: to_array(output) for name, output in built.run(inputs).items()}, _facts(built)
-
-    def write_prepared(self, spec: Spec, order: Order, path: Path) -> None:
-        storage.save(prepare(make_backend(spec), _graph(order), _shapes(order), precision_of(spec)).whole(), path)
 
     def run(self, order: Order, inputs: Tensors) -> tuple[Tensors, float]:
         """Also gives the seconds that it took."""
@@ -73,10 +75,35 @@ class Builder:
         outputs = runner(inputs)
         return {name: to_array(output) for name, output in outputs.items()}, time.perf_counter() - start
 
+    def run_once(self, spec: Spec, order: Order, inputs: Tensors) -> tuple[Tensors, Facts]:
+        """A part, on any backend that this worker can import."""
+        self._builds.clear()
+        built = _build(spec, order)
+        return {name: to_array(output) for name, output in built.run(inputs).items()}, _facts(built)
+
+    def time(self, order: Order, inputs: Tensors, protocol: Protocol) -> list[float]:
+        built = self._built(order)
+        resident = None if protocol.end_to_end else built.resident
+        return timings(functools.partial(built.run, inputs) if resident is None else resident(inputs), protocol)
+
+    def profile(self, order: Order, inputs: Tensors, runs: int, with_counters: bool) -> profiling.Profile:
+        if self._backend.source_form is not None:
+            raise Unsupported("it is not built from the graph")
+        prepared = _prepared(self._spec, order)
+        return profiling.profile(
+            prepared.backend.profiler(prepared.whole()), _graph(order), inputs, runs, with_counters
+        )
+
+    def tune(self, order: Order, inputs: Tensors, trials: int, folder: Path) -> Tuning:
+        return self._backend.tune(_prepared(self._spec, order).whole(), inputs, trials, folder)
+
+    def write_prepared(self, spec: Spec, order: Order, path: Path) -> None:
+        storage.save(_prepared(spec, order).whole(), path)
+
     def survey(self, order: Order) -> Survey:
         if self._backend.source_form is not None:  # Such an importer says what it lacks only by failing.
             return Survey(notes=self._built(order).notes)
-        prepared = prepare(self._backend, _graph(order), _shapes(order), self._precision)
+        prepared = _prepared(self._spec, order)
         beyond = (f"outside the range: {constant}" for constant in prepared.beyond_range)
         return Survey(prepared.lacks, (*prepared.backend.remarks(prepared.graph), *prepared.notes, *beyond))
 
@@ -93,7 +120,33 @@ def _build(spec: Spec, order: Order) -> Build:
     backend = make_backend(spec)
     if backend.source_form is not None:
         return backend.build_from_source(order.path, [spec.name for spec in order.inputs], order.outputs)
+    # The code of a backend in the user's own file is no part of a key.
+    if (
+        order.cached
+        and not order.folder
+        and not order.plan
+        and ".py:" not in spec.name
+        and (own := backend.cache_key())
+    ):
+        cache, digest = order.cached
+        key = key_of(digest, backend, precision_of(spec), order.inputs, own, libraries=backend.library_names())
+        return _through_cache(cache, key, backend, spec, order)
     return build(backend, _graph(order), _shapes(order), precision_of(spec), order.folder)
+
+
+def _through_cache(cache: Cache, key: str, backend: Backend, spec: Spec, order: Order) -> Build:
+    with tempfile.TemporaryDirectory() as name:
+        if cache.fetch(key, folder := Path(name)):
+            return dataclasses.replace(backend.restore(folder), **vars(pickle.loads((folder / _FACTS).read_bytes())))
+        prepared = _prepared(spec, order)
+        built = prepared.annotated(prepared.backend.keep(prepared.whole(), folder))
+        (folder / _FACTS).write_bytes(pickle.dumps(_facts(built)))
+        cache.store(key, folder.iterdir())
+        return built
+
+
+def _prepared(spec: Spec, order: Order) -> Prepared:
+    return prepare(make_backend(spec), _graph(order), _shapes(order), precision_of(spec))
 
 
 def _graph(order: Order) -> Graph:
@@ -101,7 +154,7 @@ def _graph(order: Order) -> Graph:
 
 
 def _facts(built: Build) -> Facts:
-    return Facts(built.notes, built.regions, built.proves_nothing, built.fault)
+    return Facts(**{field.name: getattr(built, field.name) for field in dataclasses.fields(Facts)})
 
 
 def _shapes(order: Order) -> dict[str, tuple[int, ...]]:

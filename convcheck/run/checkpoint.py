@@ -70,7 +70,7 @@ class Checkpoint:
             self._tallies[contender], contender.history = saved[contender.name]
         for key, gauge in self._gauges.items():
             gauge.readings = readings[key]
-        return f"resumed after sample {max(tally.samples for tally in self._tallies.values()):,}"
+        return f"resumed after sample {max(contender.history.place for contender in self._tallies):,}"
 
     def advanced(self, digest: int, sample: Sample) -> int:
         if self._path is None:

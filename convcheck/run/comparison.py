@@ -1,6 +1,6 @@
 """The loop: each sample goes to the reference and to every contender, and their outputs go to the judge."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from convcheck.data.sample import Dataset, Sample
@@ -9,7 +9,7 @@ from convcheck.judge.case import Case
 from convcheck.judge.tally import Tally
 from convcheck.results import GRAPH_CHECK
 from convcheck.run.checkpoint import Checkpoint
-from convcheck.run.contenders import Contender
+from convcheck.run.contenders import BackendContender, Contender
 from convcheck.run.crew import Crew
 from convcheck.run.reference import Reference
 from convcheck.run.stopwatch import Stopwatch
@@ -17,6 +17,10 @@ from convcheck.run.translations import Translations
 from convcheck.tensors import Tensors
 
 Progress = Callable[[str], None]
+_Waits = dict[Contender, Callable[[], Tensors]]
+
+GRAPH_SAMPLES = 100
+"""After so many, a large model's `graph` check rests: every backend that passes has then checked the graph too."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,15 @@ class Comparison:
     checkpoint: Checkpoint
     stopwatch: Stopwatch
     progress: Progress
+    is_large: bool
 
-    def run(self, dataset: Dataset, turn: Sequence[Contender], is_last: bool) -> None:
+    def run(self, dataset: Dataset, turn: Sequence[Contender], keeps: Callable[[Contender], bool]) -> None:
         """One pass over the data, with these contenders side by side. Each begins after the samples it has seen."""
         for contender in turn:
             contender.start(self.crew)
-        ahead = {contender: self.tallies[contender].samples for contender in turn}
+        ahead = {contender: contender.history.place for contender in turn}
         digest, is_first = 0, True
-        for number, sample in enumerate(dataset.samples()):
+        for number, sample in enumerate(self._read(dataset)):
             if all(contender.stopped for contender in turn):
                 break
             digest = self.checkpoint.advanced(digest, sample)
@@ -44,7 +49,9 @@ class Comparison:
                 self.progress(
                     f"building {listing(c.name for c in running)}" if is_first else f"comparing sample {count}"
                 )
-                for contender in self._compare(sample, running, "build" if is_first else "run"):
+                self._compare(sample, running, number, "build" if is_first else "run")
+                for contender in (contender for contender in running if contender.stopped is None):
+                    contender.history.place = number + 1
                     self.checkpoint.mark(contender, digest)
                 self.checkpoint.save()
                 is_first = False
@@ -57,30 +64,54 @@ class Comparison:
         with self.stopwatch.timing("judge"):
             for contender in turn:
                 self.tallies[contender].settle()
-                if not (is_last and self.tallies[contender].failed):  # The search for culprits can use its worker.
+                if not keeps(contender):
                     contender.close()
 
-    def _compare(self, sample: Sample, running: Sequence[Contender], stage: str) -> list[Contender]:
-        """Gives those that ran."""
+    def _read(self, dataset: Dataset) -> Iterator[Sample]:
+        """Files are read a sample ahead. The user's own code stays on the user's thread."""
+        samples = dataset.samples()
+        if not dataset.is_ours:
+            yield from samples
+            return
+        coming = self.crew.submit(next, samples, None)
+        while (sample := coming.result()) is not None:
+            coming = self.crew.submit(next, samples, None)
+            yield sample
+
+    def _compare(self, sample: Sample, running: Sequence[Contender], number: int, stage: str) -> None:
+        backends = [contender for contender in running if isinstance(contender, BackendContender)]
+        resting = [c for c in backends if c.name == GRAPH_CHECK and self._may_rest(number, backends)]
+        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first)
         with self.stopwatch.timing("reference"):
             reference = self.reference.outputs(sample)
         with self.stopwatch.timing(stage):
-            results = self._results(running, sample, reference)
+            waits |= self._started([c for c in running if c not in backends], sample, reference)
+            results = self._collected(waits, sample)
+        case = Case(sample, reference)
+        if resting and any(self.tallies[contender].doubts(case, outputs) for contender, outputs in results.items()):
+            results = self._collected(self._started(resting, sample, reference), sample) | results
         with self.stopwatch.timing("judge"):
-            witness = next((outputs for c, outputs in results.items() if c.name == GRAPH_CHECK), None)
-            case = Case(sample, reference, witness)
+            case = Case(sample, reference, next((y for c, y in results.items() if c.name == GRAPH_CHECK), None))
             for contender, outputs in results.items():
                 self.tallies[contender].take(case, outputs)
-        return list(results)
 
-    def _results(self, running: Sequence[Contender], sample: Sample, reference: Tensors) -> dict[Contender, Tensors]:
-        waits: dict[Contender, Callable[[], Tensors]] = {}
-        for contender in running:
+    def _may_rest(self, number: int, backends: Sequence[BackendContender]) -> bool:
+        is_covered = any(
+            c.name != GRAPH_CHECK and not c.backend.source_form and c.precision == "fp32" for c in backends
+        )
+        return self.is_large and number >= GRAPH_SAMPLES and is_covered
+
+    def _started(self, contenders: Sequence[Contender], sample: Sample, reference: Tensors) -> _Waits:
+        waits: _Waits = {}
+        for contender in contenders:
             try:
                 task = contender.task(sample.inputs, reference, self.translations)
                 waits[contender] = task if contender.runs_here else self.crew.submit(task).result
             except CheckStopped as error:
                 contender.stop(error, sample)
+        return waits
+
+    def _collected(self, waits: _Waits, sample: Sample) -> dict[Contender, Tensors]:
         results = {}
         for contender in sorted(waits, key=lambda contender: not contender.runs_here):
             try:

@@ -39,6 +39,8 @@ class History:
     stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
     timings: list[float] = dataclasses.field(default_factory=list)
     shapes: dict[str, None] = dataclasses.field(default_factory=dict)
+    place: int = 0
+    """How many samples it has gone past."""
 
     def time(self, seconds: float) -> None:
         self.stopwatch.add("run", seconds)
@@ -157,6 +159,9 @@ class BackendContender(Contender):
         self.wait_for_start()
         return self._worker.call(method, *arguments, doing="building or running a part", limit=limit)
 
+    def on_its_build(self, crew: Crew, method: str, *arguments: object) -> Any:
+        return self.ask(crew, method, self._order, *arguments, limit=crew.timeout)
+
     def survey(self, inputs: Tensors, translations: Translations) -> Survey:
         self.wait_for_start()
         order = self._order_for(inputs, (), translations)
@@ -173,9 +178,15 @@ class BackendContender(Contender):
         if isinstance(made, CheckStopped):
             self.wait_for_start()  # That it is unavailable comes first.
             raise made
+        cached = (translations.cache, made.digest) if translations.cache.root and not isinstance(made, Path) else None
         shapes = specs_of(inputs) if form or self.backend.needs_fixed_shapes else ()
         return Order(
-            made if isinstance(made, Path) else made.path, shapes, outputs if form else (), self.folder, self.plan
+            made if isinstance(made, Path) else made.path,
+            shapes,
+            outputs if form else (),
+            self.folder,
+            self.plan,
+            cached,
         )
 
 

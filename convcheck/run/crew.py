@@ -22,13 +22,36 @@ _WATCH_INTERVAL = 0.1
 _STDOUT = 1
 _LOG_TAIL = 1 << 20
 _MOST_THREADS = 256
+_THREAD_COUNTS = ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_SETTINGS = {
+    "TVM_BIND_THREADS": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would hand each large tensor back to the kernel, and take page faults for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+# Idle thread pools must sleep: the other workers need the cores.
+_SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "TVM_THREAD_POOL_SPIN_COUNT": "0"}
 
 
 class Crew:
     """A context manager. However its block ends, no worker outlives it."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, threads: int | None = None, is_timed: bool = False) -> None:
+        """Where workers are timed, one at a time, their thread pools may spin as they would in production."""
         self.timeout = timeout
+        usual = min(
+            psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1 << 16
+        )
+        counts = dict.fromkeys(_THREAD_COUNTS, str(threads or usual))
+        self._settings = {
+            **_SETTINGS,
+            **({} if is_timed else _SLEEPING),
+            **counts,
+            **os.environ,
+            **(counts if threads else {}),
+        }
+        self.threads = int(self._settings["TVM_NUM_THREADS"])
         self._workers: list[Worker] = []
         self._done = threading.Event()
 
@@ -50,7 +73,7 @@ class Crew:
 
     def hire(self, name: str) -> Worker:
         """Only from the thread that entered the crew: on Linux a worker ends with the thread that started it."""
-        worker = Worker(name, self._log, self.scratch)
+        worker = Worker(name, self._log, {**self._settings, "TMPDIR": str(self.scratch)})
         self._workers.append(worker)
         return worker
 

@@ -1,9 +1,10 @@
 """The worker that computes envelopes."""
 
+import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from convcheck.errors import CheckStopped
 from convcheck.graph import storage
@@ -11,11 +12,12 @@ from convcheck.graph.narrowing import Precision, with_precision
 from convcheck.graph.plan import Plan, marked
 from convcheck.judge.envelope import Envelope, EnvelopeMaker
 from convcheck.run import registry
+from convcheck.run.cache import key_of
 from convcheck.run.crew import Crew
 from convcheck.run.preparing import in_planned_precision
 from convcheck.run.translations import Translations
 from convcheck.run.worker import SLOWEST_START
-from convcheck.tensors import Tensors
+from convcheck.tensors import Tensors, digest_of_tensors
 
 
 class _Host:
@@ -52,8 +54,21 @@ class Envelopes:
     ) -> Envelope | str:
         """The envelope, or why there is none."""
         made = self._translations.graph_for(inputs)
-        graph = str(made) if isinstance(made, CheckStopped) else self._death or made.path
-        return self.make_from(graph, precision, plan, inputs, thorough, any_order)
+        if isinstance(made, CheckStopped):
+            return str(made)
+        cache, file, arguments = (
+            self._translations.cache,
+            self._crew.scratch / "envelope.pickle",
+            (precision, plan, inputs, thorough, any_order),
+        )
+        key = cache.root and key_of(made.digest, precision, plan, digest_of_tensors(inputs), thorough, tuple(any_order))
+        if key and cache.fetch(key, file.parent):
+            return cast(Envelope, pickle.loads(file.read_bytes()))
+        envelope = self.make_from(self._death or made.path, *arguments)
+        if key and not isinstance(envelope, str):
+            file.write_bytes(pickle.dumps(envelope))
+            cache.store(key, [file])
+        return envelope
 
     def make_from(self, graph: Path | str, precision: Precision, plan: Plan | None, *arguments: Any) -> Envelope | str:
         """`graph` may be the reason that there is none."""

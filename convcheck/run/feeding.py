@@ -1,5 +1,6 @@
 """Choosing the samples for a source: the user's data fitted to it, or generated inputs confirmed by running it."""
 
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,13 +31,14 @@ class Feeding:
     samples: int | None = None
     batch_size: int | None = None
     seed: int = 0
+    is_in_files: bool = False
 
 
 def choose_samples(feeding: Feeding, source: OpenSource, translations: Translations) -> tuple[Sample, Dataset]:
     """The dataset, and its first sample."""
     inputs = apply_inputs(source.description.inputs, feeding.inputs)
     if (reader := feeding.reader) is None:
-        return peek(_generated(feeding, inputs, source, translations))
+        return peek(dataclasses.replace(_generated(feeding, inputs, source, translations), is_ours=True))
     model = source.description
     example = specs_of(model.example) if model.example else model.declared or ()
     # A module's example or trace gives its own batch size. An exported program's free one stays free.
@@ -47,7 +49,7 @@ def choose_samples(feeding: Feeding, source: OpenSource, translations: Translati
 
     def read(default: int | None) -> tuple[Sample, Dataset]:
         target = Target(Fitter(inputs, model.float_dtype, {}), Batching(feeding.batch_size, default), likely_input)
-        return peek(limited(reader(target), feeding.samples))
+        return peek(dataclasses.replace(limited(reader(target), feeding.samples), is_ours=feeding.is_in_files))
 
     first, dataset = read(own if isinstance(own, int) else 1)
     if first.name.endswith("]") and dataset.repeatable and not feeding.batch_size and _fault(source, first.inputs):

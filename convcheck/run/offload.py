@@ -11,7 +11,7 @@ from convcheck.graph.model import Graph, Node, name_of, reads, spec_of
 from convcheck.graph.origin import describe_reasons
 from convcheck.graph.partition import Partition, partition
 from convcheck.graph.plan import is_marked
-from convcheck.plugins import Accelerator, Backend, Build, Engine, Host, RegionCall, Runner
+from convcheck.plugins import Accelerator, Backend, Build, Engine, Host, Profiler, RegionCall, Runner
 from convcheck.results import Region
 from convcheck.run import bundle, evaluators, registry
 
@@ -62,16 +62,24 @@ class Offload(Backend):
 
     def build(self, graph: Graph) -> Build:
         split = self._split(graph)
-        builds = {
-            name: evaluators.build_plain(part) if self.simulate else Build(self.accelerator.build_region(part))
-            for name, part in split.regions.items()
-        }
-        calls = {}
-        for name, build in builds.items():
-            node = split.host.graph.node(name)
-            calls[name] = RegionCall(tuple(map(spec_of, reads(node))), tuple(map(spec_of, node.outputs)), build.run)
+        calls, notes = self._engines(split)
         host = self._host.build(split.host, calls)
-        return self._described(graph, split, host.run, [note for b in (*builds.values(), host) for note in b.notes])
+        return replace(self._described(graph, split, host.run, [*notes, *host.notes]), resident=host.resident)
+
+    def profiler(self, graph: Graph) -> Profiler:
+        split = self._split(graph)
+        profile = self._host.profiler(split.host, self._engines(split)[0])
+        nodes = {name: tuple(map(name_of, part.graph)) for name, part in split.regions.items()}
+        return lambda *arguments: [replace(e, nodes=nodes.get(e.name, e.nodes)) for e in profile(*arguments)]
+
+    def _engines(self, split: Partition) -> tuple[dict[str, RegionCall], list[str]]:
+        calls, notes = {}, list[str]()
+        for name, part in split.regions.items():
+            node = split.host.graph.node(name)
+            built = evaluators.build_plain(part) if self.simulate else Build(self.accelerator.build_region(part))
+            calls[name] = RegionCall(tuple(map(spec_of, reads(node))), tuple(map(spec_of, node.outputs)), built.run)
+            notes += built.notes
+        return calls, notes
 
     def file_names(self) -> tuple[str, ...]:
         return bundle.MANIFEST, bundle.REGIONS, *self._host.host_files

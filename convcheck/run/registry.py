@@ -1,8 +1,11 @@
 """Finding plug-ins. Ours are found through entry points, exactly as a third party's are."""
 
+import importlib.util
+import os
 import platform
 from collections.abc import Callable, Iterable
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from convcheck.errors import ConvcheckError
@@ -36,6 +39,11 @@ def backend_in_role(name: str) -> str:
     """The name of the backend whose package fills a role."""
     module = _group("roles")[name].module
     return next((entry.name for entry in _group("backends") if entry.module == module), module)
+
+
+def folder_of(module: str) -> Path:
+    found = importlib.util.find_spec(module)
+    return Path(found.origin).parent if found and found.origin else Path(os.devnull)
 
 
 def renderer(name: str) -> Callable[["Report"], str]:

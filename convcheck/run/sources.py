@@ -13,9 +13,11 @@ from convcheck.graph import storage
 from convcheck.graph.origin import Origin
 from convcheck.plugins import Description, Frontend, LoadOptions, Source, Step
 from convcheck.run import registry
+from convcheck.run.cache import digest_of_files
 from convcheck.run.callables import CallableSource
 from convcheck.run.crew import Crew
 from convcheck.run.store import Store
+from convcheck.run.timing import Protocol, timings
 from convcheck.run.user_code import call_user_code, load_object, split_reference
 from convcheck.run.worker import SLOWEST_START, Worker
 from convcheck.tensors import Tensors, TensorSpec
@@ -116,6 +118,12 @@ class LoadedSource:
     def translate(self, inputs: Tensors, path: Path) -> None:
         storage.save(self._source.translate(inputs), path)
 
+    def time(self, inputs: Tensors, protocol: Protocol) -> list[float]:
+        if protocol.end_to_end:
+            return timings(lambda: self._source.run(inputs), protocol)
+        with self._source.resident(inputs) as run:
+            return timings(run, protocol)
+
     def trace(self, inputs: Tensors, path: Path) -> tuple[Store, dict[str, Origin]]:
         store, origins = Store(path), {}
         for tensor in self._source.intermediates(inputs):
@@ -143,6 +151,13 @@ class OpenSource:
         self._loaded: LoadedSource | None = None
         self._worker: Worker | None = None if model.is_live else crew.hire(model.label)
         self._description: Description | None = None
+        whole = (
+            model.given.parent
+            if isinstance(model.given, Path) and model.given.name == "saved_model.pb"
+            else model.given
+        )
+        self._files = [path for path in (whole, model.options.weights) if isinstance(path, Path)]
+        self._loaded_from = self._stamps()
 
     @property
     def is_live(self) -> bool:
@@ -180,6 +195,24 @@ class OpenSource:
     def fingerprint(self) -> str | None:
         digest: str | None = self._call("fingerprint", doing="reading its weights")
         return digest
+
+    def contents(self) -> object:
+        """All that its graph depends on, or None if that is code which may read anything."""
+        given, options = self._model.given, self._model.options
+        if self.is_live or options.trust_code or not self.description.self_contained or split_reference(str(given)):
+            return None
+        digest = digest_of_files(self._files)
+        if self._stamps() != self._loaded_from:  # It has been saved again since it was loaded.
+            return None
+        return given if isinstance(given, str) else "", digest, dataclasses.replace(options, weights=None)
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        files = (file for path in self._files for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
+        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+
+    def time(self, inputs: Tensors, protocol: Protocol) -> list[float]:
+        seconds: list[float] = self._call("time", inputs, protocol, doing="running")
+        return seconds
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
         guesses: Sequence[tuple[TensorSpec, ...]] = self._call("guess_inputs", doing="reading its layers")

@@ -1,11 +1,13 @@
 """The source's graph for each sample, made once and kept as a file that workers map."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.errors import CheckStopped, Unsupported
 from convcheck.graph import storage
-from convcheck.graph.model import Graph, input_specs
+from convcheck.graph.model import Graph, input_specs, notes_of
+from convcheck.run.cache import Cache, digest_of_files, key_of
 from convcheck.run.sources import OpenSource
 from convcheck.tensors import Tensors, specs_of
 
@@ -21,15 +23,20 @@ class Translation:
             spec.admits(inputs[spec.name].shape) and spec.dtype == inputs[spec.name].dtype.name for spec in specs
         )
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest_of_files(storage.files_of(self.path))
+
 
 class Translations:
     """Only for the thread that entered the crew."""
 
-    def __init__(self, source: OpenSource, scratch: Path) -> None:
-        self._source, self._scratch = source, scratch
+    def __init__(self, source: OpenSource, scratch: Path, cache: Cache) -> None:
+        self._source, self._scratch, self.cache = source, scratch, cache
         self._made: list[Translation] = []
         self._refused: dict[object, CheckStopped] = {}
         self._exports: dict[object, Path] = {}
+        self.was_cached = False
 
     def graph_for(self, inputs: Tensors) -> Translation | CheckStopped:
         """The translation, or why there is none."""
@@ -38,10 +45,8 @@ class Translations:
                 return translation
         key = specs_of(inputs)
         if key not in self._refused:
-            path = self._scratch / f"graph-{len(self._made)}.onnx"
             try:
-                self._source.translate(inputs, path)
-                self._made.append(Translation(path, storage.load(path)))
+                self._made.append(self._translate(inputs, self._scratch / f"graph-{len(self._made)}.onnx"))
                 return self._made[-1]
             except CheckStopped as error:
                 self._refuse(key, error)
@@ -57,6 +62,18 @@ class Translations:
             except CheckStopped as error:
                 self._refuse(key, error)
         return self._exports.get(key) or self._refused[key]
+
+    def _translate(self, inputs: Tensors, path: Path) -> Translation:
+        contents = self._source.contents() if self.cache.root else None
+        key = contents and key_of(contents, specs_of(inputs), path.name, libraries=self._source.description.libraries)
+        if key and self.cache.fetch(key, self._scratch):
+            self.was_cached = True
+            return Translation(path, storage.load(path))
+        self._source.translate(inputs, path)
+        made = Translation(path, storage.load(path))
+        if key and not notes_of(made.graph):  # A trace, which has a note, can depend on the sample's values.
+            self.cache.store(key, storage.files_of(path))
+        return made
 
     def _refuse(self, key: object, error: CheckStopped) -> None:
         self._refused[key] = (

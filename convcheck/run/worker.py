@@ -7,8 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from convcheck.errors import Crashed
@@ -20,19 +19,12 @@ SLOWEST_START = 90.0
 class Worker:
     """Holds one object, and calls its methods. Its death or its silence is a `Crashed` for the caller."""
 
-    def __init__(self, name: str, log: IO[str], scratch: Path) -> None:
+    def __init__(self, name: str, log: IO[str], settings: Mapping[str, str]) -> None:
         self.name = name
         self.deadline: float | None = None
         self._cause: str | None = None
         self._connection, theirs = multiprocessing.Pipe()
-        environment = {
-            # Idle thread pools must sleep: the other workers need the cores.
-            "OMP_WAIT_POLICY": "PASSIVE",
-            "TVM_THREAD_POOL_SPIN_COUNT": "0",
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
-            "TMPDIR": str(scratch),
-        }
+        environment = {**settings, "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path)}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "convcheck.run.serve", str(theirs.fileno()), str(os.getpid()), name],

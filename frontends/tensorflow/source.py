@@ -1,7 +1,8 @@
 """A model that TensorFlow runs, as a source."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ class TensorFlowSource(Source):
             example=self.calling.example,
             notes=self.notes,
             libraries=("tensorflow", "tensorflow-cpu", "keras", "tf2onnx"),
+            self_contained=True,
             took=self.took,
         )
 
@@ -49,6 +51,12 @@ class TensorFlowSource(Source):
     def run(self, inputs: Tensors) -> Tensors:
         results = self.calling.call({name: tf.constant(array) for name, array in inputs.items()})
         return {name: to_array(leaf) for name, leaf in named_leaves(results, taken=inputs).items()}
+
+    @contextlib.contextmanager
+    def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
+        """As a graph, which is how TensorFlow is deployed."""
+        function, tensors = tf.function(self.calling.call), {name: tf.constant(x) for name, x in inputs.items()}
+        yield lambda: function(tensors)
 
     def translate(self, inputs: Tensors) -> Graph:
         """With the model's dynamic dimensions, or failing that, with the sample's sizes."""

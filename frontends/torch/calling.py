@@ -87,7 +87,9 @@ def _by_example(signature: inspect.Signature, example: object) -> Calling:
     except TypeError as error:
         raise UsageError(f"the example inputs do not fit forward{signature}: {brief(error)}.") from error
     paths, structure = pytree.tree_flatten_with_path(opened(dict(bound.arguments)))
-    keywords = {pytree.MappingKey(p.name) for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD}
+    keywords: set[object] = {
+        pytree.MappingKey(p.name) for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD
+    }
     names = [
         ".".join(str(getattr(k, "key", getattr(k, "idx", getattr(k, "name", "")))) for k in path[path[0] in keywords :])
         if isinstance(leaf, torch.Tensor | np.ndarray)

@@ -15,7 +15,9 @@ from torch import nn
 from convcheck.errors import Unsupported, brief
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, add_note, all_nodes, name_of, spec_of, vouch_for_shapes
+from convcheck.graph.model import Graph, Node, add_note, all_nodes, name_of, reads, spec_of, vouch_for_shapes
+from convcheck.graph.pin import pin
+from convcheck.run.evaluators import evaluate_constants
 from convcheck.tensors import leaf_paths
 
 from .caches import opened
@@ -134,7 +136,15 @@ def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[s
     exported = torch.onnx.export(model, tensors, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
     vouch_for_shapes(exported.model)
-    return finish(_with_own_weight_names(exported.model), exported_origin, inputs, outputs)
+    weights = {value.const_value for value in exported.model.graph.initializers.values()}
+    graph = finish(_with_own_weight_names(exported.model), exported_origin, inputs, outputs)
+
+    def spares(node: Node) -> bool:
+        data = () if node.op_type == "Shape" else reads(node)[:1] if node.op_type == "CastLike" else reads(node)
+        return any(value.const_value in weights for value in data)
+
+    # The exporter spells out even an absent bias in a dozen nodes, behind which runtimes no longer see the layer.
+    return pin(graph, {}, evaluate_constants, spares)
 
 
 def _by_tracing(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:

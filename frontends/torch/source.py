@@ -1,8 +1,8 @@
 """A torch model as a source."""
 
-import hashlib
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from convcheck.errors import Unsupported, UsageError, brief
 from convcheck.graph.model import Graph
 from convcheck.graph.weights import mark_trained
 from convcheck.plugins import Description, Intermediate, LoadOptions, Source, SourcePart, Step
-from convcheck.tensors import Tensors, named_leaves, to_array
+from convcheck.tensors import Tensors, digest_of_tensors, named_leaves, to_array
 
 from . import exporting
 from .caches import opened
@@ -46,6 +46,7 @@ class TorchSource(Source):
             declared=self.traced,
             float_dtype=dtype_name(self._first_weight.dtype),
             notes=self.notes,
+            self_contained=not isinstance(self.module, torch.jit.ScriptModule),  # A trace follows the sample's values.
             took=() if self.program or isinstance(self.module, torch.jit.ScriptModule) else ("training",),
             libraries=("torch", "torchvision", "onnxscript"),
         )
@@ -69,6 +70,12 @@ class TorchSource(Source):
                         "Wrap the model in one that returns only tensors."
                     )
             return {name: to_array(torch.as_tensor(leaf)).copy() for name, leaf in leaves.items()}
+
+    @contextlib.contextmanager
+    def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
+        args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+        with evaluating(self.module, self.options.training), torch.no_grad():
+            yield lambda: self.module(*args, **kwargs)
 
     def translate(self, inputs: Tensors) -> Graph:
         outputs = list(self.run(inputs))
@@ -108,7 +115,7 @@ class TorchSource(Source):
 
     def _steps(self, form: str, inputs: Tensors) -> Steps:
         """Kept for one sample, of which a search asks for many parts."""
-        key = (form, *(hashlib.sha256(array.tobytes()).digest() for array in inputs.values()))
+        key = (form, digest_of_tensors(inputs))
         if key not in self._latest:
             flat, tensors = exporting.Flat(self.module, self.calling, list(inputs)), self._tensors(inputs)
             self._latest.clear()

@@ -1,6 +1,8 @@
 """The command line, in this process or in one of its own."""
 
 import json
+import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,3 +38,13 @@ class Outcome:
         assert not self.out
         for word in words:
             assert word in self.err
+
+
+def run_reproducer(folder):
+    """Its exit status, in a Python where convcheck cannot be imported."""
+    Path("blocked").mkdir(exist_ok=True)
+    Path("blocked/sitecustomize.py").write_text("import sys; sys.modules['convcheck'] = None")
+    command = [sys.executable, str(Path("convcheck-out", folder, "repro.py"))]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": "blocked"}, capture_output=True, text=True)
+    assert ("MISMATCH" in done.stdout) == (done.returncode == 1), done
+    return done.returncode

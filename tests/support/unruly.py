@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from convcheck.graph import lower
+from convcheck.graph.cut import cut
 from convcheck.plugins import Accelerator, Backend, Build
 from convcheck.run import evaluators
 
@@ -78,3 +80,65 @@ class Products(Accelerator):
     def build_region(self, region):
         run = evaluators.first().build(region).run
         return lambda inputs: {name: y.squeeze() if self.squeeze else y for name, y in run(inputs).items()}
+
+
+@dataclass(frozen=True)
+class Allergic(Backend):
+    """Dies on any graph with a Sin."""
+
+    slow: bool = False
+
+    def build(self, graph):
+        time.sleep(1.5 * self.slow)
+        if any(node.op_type == "Sin" for node in graph.graph):
+            ctypes.string_at(0)
+        return evaluators.first().build(graph)
+
+
+def scaled(graph, operators, factor):
+    """Runs the graph a node at a time, with the results of these operators scaled."""
+    steps = [(node, evaluators.first().build(cut(graph, [node], node.outputs)).run) for node in graph.graph]
+
+    def run(inputs):
+        values = dict(inputs)
+        for node, step in steps:
+            values |= {
+                name: y * y.dtype.type(factor) if node.op_type in operators else y for name, y in step(values).items()
+            }
+        return {value.name: values[value.name] for value in graph.graph.outputs}
+
+    return Build(run)
+
+
+@dataclass(frozen=True)
+class Biased(Backend):
+    """Each of some operators errs by as little as rounding can, but always upwards."""
+
+    share: float = 1.2e-6
+
+    def build(self, graph):
+        return scaled(graph, ("Sinh", "Asinh", "Tanh"), 1 + self.share)
+
+
+class BadLowering(Backend):
+    """Lacks LpNormalization, whose rewrite is broken in its worker."""
+
+    def require(self):
+        lower._REWRITES["LpNormalization"] = lambda write, x: write("Abs", x)
+
+    def lacks(self, graph):
+        return {node.name: "" for node in graph.graph if node.op_type == "LpNormalization"}
+
+    def build(self, graph):
+        return evaluators.first().build(graph)
+
+
+@dataclass(frozen=True)
+class BadKernels(Backend):
+    bare: bool = False
+
+    def without_our_kernels(self):
+        return None if self.bare else {"bare": "true"}
+
+    def build(self, graph):
+        return scaled(graph, () if self.bare else ("Tanh",), 1.1)

@@ -16,6 +16,7 @@ from . import functions
 from .processor import Processor
 from .rewriting import rewritten
 from .schedules import scheduled
+from .values import Labels
 
 # Each operator that uses a value twice doubles the expression that it is fused into.
 _MOST_FUSED = 14
@@ -24,12 +25,23 @@ Tuned = Callable[[tvm.tirx.PrimFunc], tvm.tirx.PrimFunc | None]
 """Gives a kernel under a schedule that was searched for, if there is one."""
 
 
-def kernels_of(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """Each operator is a call of a fused kernel that has no schedule yet."""
+def legalized(module: tvm.IRModule, target: tvm.target.Target, labels: Labels) -> tuple[tvm.IRModule, Labels]:
+    """Each operator is a call of a kernel. `labels` follows the variables through that."""
+    with target:
+        module, labels = rewritten(module, Processor.of(target), labels)
+        steps = [relax.transform.LegalizeOps(), relax.transform.AnnotateTIROpPattern(), relax.transform.FoldConstant()]
+        return tvm.transform.Sequential([*passes.library_dispatch_passes(target), *steps])(module), labels
+
+
+def fused(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     with target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MOST_FUSED}):
-        module = rewritten(module, Processor.of(target))
-        steps = [*passes.library_dispatch_passes(target), *passes.legalize_passes(target)]
-        return tvm.transform.Sequential([*steps, relax.transform.DeadCodeElimination()])(module)
+        return relax.transform.FuseOps()(module)
+
+
+def kernels_of(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """Each group of operators is a call of one kernel that has no schedule yet."""
+    groups = fused(legalized(module, target, {})[0], target)
+    return relax.transform.DeadCodeElimination()(relax.transform.FuseTIR()(groups))
 
 
 def compile_kernels(module: tvm.IRModule, target: tvm.target.Target, tuned: Tuned | None = None) -> Any:

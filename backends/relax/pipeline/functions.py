@@ -94,14 +94,17 @@ def _replaced(call: tvm.ir.Call) -> Any:
     return _let(call.args[0], function) if function and str(call.ty.dtype).startswith("float32") else call
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
 def _replace(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tvm.ir.Call, _replaced)))
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
     lowering, for_host, for_device = tirx.get_tir_pipeline("s_tir")
-    return tvm.transform.Sequential([lowering, _replace]), for_host, for_device
+    return (
+        tvm.transform.Sequential([lowering, tirx.transform.prim_func_pass(_replace, opt_level=0)]),
+        for_host,
+        for_device,
+    )
 
 
 tirx.register_tir_pipeline(PIPELINE, _pipeline)

@@ -19,7 +19,7 @@ from convcheck.tensors import Array
 from . import products, rows, windows
 from .processor import Processor
 from .products import Window
-from .values import Convolution, Emitter, Tensor, to_last
+from .values import Convolution, Emitter, Labels, Tensor, to_last
 
 _FLOATS = ("float32", "float64")
 _ELEMENTWISE = {
@@ -38,7 +38,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 }
 
 
-def rewritten(module: tvm.IRModule, processor: Processor) -> tvm.IRModule:
+def rewritten(module: tvm.IRModule, processor: Processor, labels: Labels) -> tuple[tvm.IRModule, Labels]:
     """A function with branches or computed shapes is left as it is."""
     module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
     main = module["main"]
@@ -46,12 +46,13 @@ def rewritten(module: tvm.IRModule, processor: Processor) -> tvm.IRModule:
     if not main.is_pure or not all(
         isinstance(b, relax.VarBinding) and not isinstance(b.value, relax.If) for b in bindings
     ):
-        return module
+        return module, labels
     builder = relax.BlockBuilder(module)
     rewriter = _Rewriter(builder, processor, Counter(used for b in bindings for used in getattr(b.value, "args", ())))
     builder.begin_scope(main.params)
     builder._begin_dataflow_block()
     for binding in bindings:
+        rewriter.label = labels.get(binding.var.name, ())
         rewriter.bind(binding)
     result = builder.emit_output(rewriter.expression(rewriter.value(main.body.body)))
     body = relax.SeqExpr([builder._end_block()], result)
@@ -60,7 +61,7 @@ def rewritten(module: tvm.IRModule, processor: Processor) -> tvm.IRModule:
         module.get_global_var("main"),
         builder.normalize(relax.Function(main.params, body, main.ret_ty, True, main.attrs)),
     )
-    return relax.transform.DeadCodeElimination()(builder.get())
+    return relax.transform.DeadCodeElimination()(builder.get()), rewriter.labels
 
 
 def _static(kind: Any) -> tuple[tuple[int, ...], str] | None:
@@ -87,9 +88,7 @@ class _Rewriter(Emitter):
         if isinstance(expression, relax.TupleGetItem):
             items = self.value(expression.tuple_value)
             return (
-                items[expression.index]
-                if isinstance(items, list)
-                else self._held(self.builder.emit(items[expression.index]))
+                items[expression.index] if isinstance(items, list) else self._held(self.emit(items[expression.index]))
             )
         if expression not in self._values:
             self._values[expression] = self._held(expression)
@@ -132,7 +131,7 @@ class _Rewriter(Emitter):
         return Tensor(*kind, plain=expression, array=np.from_dlpack(expression.value) if is_readable else None)
 
     def _again(self, call: relax.Call, operands: list[Any]) -> Any:
-        return self.builder.emit(relax.Call(call.op, operands, call.attrs, call.ty_args))
+        return self.emit(relax.Call(call.op, operands, call.attrs, call.ty_args))
 
     def _elementwise(self, call: relax.Call, *operands: Any) -> Tensor | None:
         arrays = [x.array if isinstance(x, Tensor) else None for x in operands]
@@ -152,9 +151,7 @@ class _Rewriter(Emitter):
             and arrays[1].item() in (2, 3)
             and operands[0].shape == self._shape
         ):
-            y = functools.reduce(
-                lambda a, b: self.builder.emit(relax.op.multiply(a, b)), given[:1] * int(arrays[1].item())
-            )
+            y = functools.reduce(lambda a, b: self.emit(relax.op.multiply(a, b)), given[:1] * int(arrays[1].item()))
         else:
             y = self._again(call, given)
         return self._result(last=y) if is_last else self._result(plain=y)
@@ -166,7 +163,9 @@ class _Rewriter(Emitter):
         if array.size != sizes[1] or not np.isfinite(array).all():
             return None
         each = np.broadcast_to(array.ravel().astype(np.float64), x.shape[1])
-        return self._result(convolution=x.convolution.then(*((None, each) if self._name == "add" else (each, None))))
+        return self._result(
+            convolution=x.convolution.then(self.label, *((None, each) if self._name == "add" else (each, None)))
+        )
 
     def _batch_norm(self, call: relax.Call, x: Tensor, *weights: Tensor) -> list[Any] | None:
         how = call.attrs
@@ -177,15 +176,20 @@ class _Rewriter(Emitter):
         scale, bias, mean, variance = (np.asarray(w.array, np.float64) for w in weights)
         factor = scale / np.sqrt(variance + how.epsilon)
         if x.convolution is not None and self._readers[call.args[0]] == 1 and np.isfinite(factor).all():
-            return [self._result(convolution=x.convolution.then(factor, bias - mean * factor)), *weights[2:]]
+            return [
+                self._result(convolution=x.convolution.then(self.label, factor, bias - mean * factor)),
+                *weights[2:],
+            ]
         y, sizes = (self.last(x), (-1,)) if x.prefers_last else (self.plain(x), (-1, *[1] * (len(x.shape) - 2)))
         for step, array in ((relax.op.subtract, mean), (relax.op.multiply, factor), (relax.op.add, bias)):
-            y = self.builder.emit(step(y, self.constant(array.astype(x.dtype).reshape(sizes))))
+            y = self.emit(step(y, self.constant(array.astype(x.dtype).reshape(sizes))))
         return [self._result(last=y) if x.prefers_last else self._result(plain=y), *weights[2:]]
 
     def _window(self, call: relax.Call, size: Any) -> Window:
         how = call.attrs
-        return Window(*map(_integers, (size, how.strides, how.dilation, how.padding)), self._shape[2:])
+        return Window(
+            _integers(size), _integers(how.strides), _integers(how.dilation), _integers(how.padding), self._shape[2:]
+        )
 
     def _convolution(self, call: relax.Call, x: Tensor, weights: Any) -> Tensor | None:
         how = call.attrs
@@ -204,7 +208,7 @@ class _Rewriter(Emitter):
                 replace(window, pads=tuple(a + b for a, b in zip(window.pads, x.padding[1], strict=True))),
             )
         return (
-            self._result(convolution=Convolution(x, weights.array, int(how.groups), window))
+            self._result(convolution=Convolution(x, weights.array, int(how.groups), window, self.label))
             if min(window.pads) >= 0
             else None
         )
@@ -237,7 +241,7 @@ class _Rewriter(Emitter):
         axes = sorted(axis % rank for axis in _integers(call.attrs.axis or ()))
         if x.prefers_last and axes and (keeps or axes == list(range(2, rank))):
             moved = [to_last(rank).index(axis) for axis in axes]
-            y = self.builder.emit(getattr(relax.op, self._name)(self.last(x), moved, keeps))
+            y = self.emit(getattr(relax.op, self._name)(self.last(x), moved, keeps))
             return self._result(last=y) if keeps else self._result(plain=y)
         if rank < 2 or axes != [rank - 1] or x.dtype not in _FLOATS:
             return None
@@ -317,7 +321,7 @@ class _Rewriter(Emitter):
         if not isinstance(xs, list) or call.attrs.axis is None or not any(x.prefers_last for x in xs):
             return None
         axis = to_last(len(self._shape)).index(call.attrs.axis % len(self._shape))
-        return self._result(last=self.builder.emit(relax.op.concat(list(map(self.last, xs)), axis)))
+        return self._result(last=self.emit(relax.op.concat(list(map(self.last, xs)), axis)))
 
 
 _RULES: dict[str, Callable[..., Any]] = {

@@ -14,7 +14,8 @@ from .rows import LANES
 
 _LEAST_THREADED = 16_384
 """Elements. Below that, waking the threads costs more than they save."""
-_Block = _Loop = Any
+_Block = Any
+_Loop = Any
 
 
 def scheduled(kernel: tirx.PrimFunc, processor: Processor) -> tirx.PrimFunc:

@@ -18,6 +18,9 @@ from .products import Window
 _FUSES_WHAT_FOLLOWS = 4
 """Relax's kOutEWiseFusable."""
 
+Labels = dict[str, tuple[str, ...]]
+"""The ids of the nodes that a variable of `main` computes, under its name."""
+
 
 def to_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
@@ -55,25 +58,38 @@ class Convolution:
     weights: Array
     groups: int
     window: Window
+    label: tuple[str, ...]
     scale: Array | None = None
     shift: Array | None = None
 
-    def then(self, scale: Array | None, shift: Array | None) -> "Convolution":
+    def then(self, label: tuple[str, ...], scale: Array | None, shift: Array | None) -> "Convolution":
         """Both are float64, with an element for each channel."""
+        label = (*self.label, *label)
         if scale is None:
-            return replace(self, shift=shift if self.shift is None or shift is None else self.shift + shift)
+            return replace(
+                self, label=label, shift=shift if self.shift is None or shift is None else self.shift + shift
+            )
         moved = replace(
             self,
+            label=label,
             scale=scale if self.scale is None else self.scale * scale,
             shift=None if self.shift is None else self.shift * scale,
         )
-        return moved if shift is None else moved.then(None, shift)
+        return moved if shift is None else moved.then((), None, shift)
 
 
 class Emitter:
     def __init__(self, builder: relax.BlockBuilder, processor: Processor) -> None:
         self.builder, self.processor = builder, processor
+        self.labels: Labels = {}
+        self.label: tuple[str, ...] = ()
+        """For what is emitted next."""
         self._kernels: dict[object, tuple[Any, Any]] = {}
+
+    def emit(self, expression: Any) -> Any:
+        variable = self.builder.emit(expression)
+        self.labels[variable.name] = self.label
+        return variable
 
     def constant(self, array: Array) -> Any:
         return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
@@ -99,9 +115,11 @@ class Emitter:
         if x.array is not None:
             return self.constant(x.array.reshape(shape).transpose(to_last(len(shape))))
         if shape != x.shape:
-            return self._moved(self.builder.emit(relax.op.reshape(self.plain(x), shape)), list(shape), to_last(rank))
+            return self._moved(self.emit(relax.op.reshape(self.plain(x), shape)), list(shape), to_last(rank))
         if x.last is None and x.convolution is not None:
-            x.last = self._convolved(x.convolution)
+            self.last(x.convolution.x)
+            outer, self.label = self.label, x.convolution.label
+            x.last, self.label = self._convolved(x.convolution), outer
         elif x.last is None and x.padding is not None:
             x.last = self._padded(self.last(x.padding[0]), x.padding[1], 1)
         elif x.last is None and x.transpose is not None:
@@ -122,7 +140,7 @@ class Emitter:
             name = self.builder.add_func(made.with_attr("op_pattern", _FUSES_WHAT_FOLLOWS), function.__name__)
             self._kernels[key] = name, relax.TensorType(products.sizes_of(result), types[0][1])
         name, kind = self._kernels[key]
-        return self.builder.emit(relax.call_tir(name, tensors, kind))
+        return self.emit(relax.call_tir(name, tensors, kind))
 
     def _permuted(self, x: Tensor, order: list[int]) -> Any:
         if not x.prefers_last:
@@ -135,14 +153,12 @@ class Emitter:
             return x
         long = [axis for axis in order if shape[axis] > 1]
         is_view = long == sorted(long)
-        return self.builder.emit(
-            relax.op.reshape(x, [shape[a] for a in order]) if is_view else relax.op.permute_dims(x, order)
-        )
+        return self.emit(relax.op.reshape(x, [shape[a] for a in order]) if is_view else relax.op.permute_dims(x, order))
 
     def _padded(self, x: Any, pads: tuple[int, ...], first_axis: int) -> Any:
         half = len(pads) // 2
         widths = [0, 0] * first_axis + [p for pair in zip(pads[:half], pads[half:], strict=True) for p in pair]
-        return self.builder.emit(relax.op.nn.pad(x, widths + [0, 0] * (2 - first_axis)))
+        return self.emit(relax.op.nn.pad(x, widths + [0, 0] * (2 - first_axis)))
 
     def _convolved(self, conv: Convolution) -> Any:
         window, dtype, (columns, each, *_) = conv.window, conv.x.dtype, conv.weights.shape
@@ -157,7 +173,7 @@ class Emitter:
             y = self.kernel(products.convolution, operands, columns, conv.groups, window, tile)
         is_shifted = conv.shift is not None and conv.shift.any()
         return (
-            self.builder.emit(relax.op.add(y, self.constant(conv.shift.astype(dtype))))
+            self.emit(relax.op.add(y, self.constant(conv.shift.astype(dtype))))
             if conv.shift is not None and is_shifted
             else y
         )

@@ -16,7 +16,7 @@ MOST_TAPS = 81
 def _taps(x: te.Tensor, window: Window, at: Sequence[Index]) -> Iterator[tuple[tuple[int, ...], list[Index], Any]]:
     """Each tap, its place held within the input, and whether it lies there; None if it always does."""
     for tap in itertools.product(*map(range, window.size)):
-        places, tests = [], []
+        places, tests = list[Index](), list[Any]()
         first, last = window.place([0] * len(tap), tap), window.place([size - 1 for size in window.result], tap)
         for axis, (place, size) in enumerate(zip(window.place(at, tap), sizes_of(x)[1:-1], strict=True)):
             held = place = place - window.pads[axis]

@@ -35,8 +35,8 @@ def resize(
         if length > _LONGEST_AXIS:
             raise Declined
         nothing = np.zeros(0, np.float32)
-        wanted = (nothing, np.int64([length, target])) if by_sizes else (np.float32([1, target]),)
-        weights = known(write("Resize", np.eye(length, dtype=np.float32), nothing, *map(np.asarray, wanted), **how))
+        wanted = (nothing, np.array([length, target], np.int64)) if by_sizes else (np.array([1, target], np.float32),)
+        weights = known(write("Resize", np.eye(length, dtype=np.float32), nothing, *wanted, **how))
         x = _mix(write, x, weights, axis % len(shape(x)))
     return x
 
