@@ -55,7 +55,7 @@ def study(subject: Subject, count: int, crew: Crew) -> str:
         if suspect.probe(nodes).status != "fail":
             continue
         lab.builds.clear()
-        assert not builds.fails_on_anything(lab, spec, "fail")
+        assert builds.on_a_trivial_graph(lab, spec).status == "pass"
         builds.locate_in_backend(suspect, "fail", outcome)
         is_found = [culprit.nodes for culprit, _ in outcome.culprits] == [(node.name,)]
         print(

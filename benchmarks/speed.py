@@ -4,6 +4,7 @@ python benchmarks/speed.py [latency] [cold] [warm] [polygraphy] [offload]
 """
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -18,6 +19,14 @@ import torch
 from studied import minilm, photographs, resnet
 
 import convcheck
+from convcheck.graph import storage
+from convcheck.graph.finish import finish
+from convcheck.graph.origin import Origin
+from convcheck.run.backends import make_backend
+from convcheck.run.offload import Offload
+from convcheck.run.preparing import prepare
+from convcheck.run.spec import parse_spec
+from convcheck.run.timing import Protocol, timings
 
 _SAMPLES, _PLAIN_SAMPLES = 1000, 10
 _PLAIN = """
@@ -122,7 +131,19 @@ def polygraphy() -> None:
     print(f"compare's time over Polygraphy's, {_SAMPLES:,} samples: {ours / theirs:.2f} ({ours:.1f} s, {theirs:.1f} s)")
 
 
-PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (latency, cold, warm, polygraphy)}
+def offload() -> None:
+    """In this process, in turns."""
+    x, graph = {"x": photographs(1)[0]}, storage.load(Path(_exported(resnet(18), "resnet18.onnx")))
+    backend = make_backend(parse_spec("openvino:require-full"))
+    assert isinstance(backend, Offload)
+    prepared = prepare(backend, finish(graph, lambda _: Origin()), {"x": x["x"].shape}).whole()
+    runs = (backend.build(prepared).run, backend.accelerator.build_region(prepared))
+    rounds = [[timings(functools.partial(run, x), Protocol(2, 10, 0)) for run in runs] for _ in range(20)]
+    ours, alone = (statistics.median(t for one in rounds for t in one[side]) for side in (0, 1))
+    print(f"a wholly offloaded ResNet-18's latency over OpenVINO's alone: {ours / alone:.3f}")
+
+
+PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (latency, cold, warm, polygraphy, offload)}
 
 
 def main() -> None:

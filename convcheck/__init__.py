@@ -10,6 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 if TYPE_CHECKING:
     from convcheck.commands.bench import bench
     from convcheck.commands.compare import assert_equivalent, compare
+    from convcheck.commands.conformance import conformance
     from convcheck.commands.convert import convert
     from convcheck.commands.doctor import doctor
     from convcheck.commands.inspect import inspect
@@ -30,6 +31,7 @@ __all__ = [
     "assert_equivalent",
     "bench",
     "compare",
+    "conformance",
     "convert",
     "doctor",
     "inspect",
@@ -50,6 +52,7 @@ _HOMES = {
     "assert_equivalent": "commands.compare",
     "bench": "commands.bench",
     "compare": "commands.compare",
+    "conformance": "commands.conformance",
     "convert": "commands.convert",
     "doctor": "commands.doctor",
     "inspect": "commands.inspect",

@@ -69,6 +69,8 @@ class Config(Bounds):
     any_order: tuple[str, ...] = ()
     map: dict[str, str] = {}
     outputs: dict[str, Bounds] = {}
+    targets: dict[str, dict[str, Any]] = {}
+    """TVM targets, under the names that `target=` can then take."""
     task: TaskLimits = TaskLimits()
     images: Images = Images()
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Protocol, Self
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
 from convcheck.graph.origin import Origin
-from convcheck.results import Region
+from convcheck.results import Offloading, Region
 from convcheck.tensors import Array, Tensors, TensorSpec
 
 Runner = Callable[[Tensors], Tensors]
@@ -156,6 +156,7 @@ class Build:
     """Why matching outputs would leave the check inconclusive."""
     fault: str | None = None
     """Why the check fails even if its outputs match."""
+    partition: Offloading | None = None
     resident: Callable[[Tensors], Callable[[], object]] | None = None
     """For `bench`: puts inputs where the engine wants them, and gives what runs it with no transfer either way."""
 
@@ -193,6 +194,8 @@ class Engine:
 
     libraries: ClassVar[tuple[str, ...]] = ()
     """The distributions whose versions go into the report."""
+    variants: ClassVar[tuple[str, ...]] = ()
+    """Options that need another device, each of which `doctor` tries."""
 
     def library_names(self) -> tuple[str, ...]:
         return self.libraries
@@ -202,8 +205,12 @@ class Engine:
         """A graph in a newer one is converted down to it."""
         return None
 
-    def with_tf32(self) -> Self | None:
-        """Itself with TF32 products switched on, if its hardware has them. Otherwise the graph emulates them."""
+    def cache_key(self) -> object:
+        """What a build depends on beyond its graph, options and libraries, such as the CPU. None if it is not kept."""
+        return None
+
+    def in_precision(self, precision: str) -> Self | None:
+        """Itself set to compute a float32 graph in that precision, if it has such a switch. Otherwise a pass does it."""
         return None
 
     def reproducer(self) -> str | None:
@@ -228,6 +235,11 @@ class Backend(Engine, ABC):
         """If set, `build_from_source` gets the source's export in this form, and `build` is not called."""
         return None
 
+    @property
+    def exclusive(self) -> object:
+        """What it needs to itself, such as a remote board. Checks that need the same take turns."""
+        return None
+
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         """The ids of the nodes that it cannot build, each with the reason."""
         return {}
@@ -245,10 +257,6 @@ class Backend(Engine, ABC):
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         raise NotImplementedError
-
-    def cache_key(self) -> object:
-        """What a build depends on beyond its graph, options and libraries, such as the CPU. None if it is not kept."""
-        return None
 
     def keep(self, graph: Graph, folder: Path) -> Build:
         """As `build`, and write the files from which `restore` makes the build again. The folder does not last."""
@@ -287,6 +295,10 @@ class Accelerator(Engine, ABC):
     def declines(self, node: Node) -> str | None:
         """Why `node` must stay on the host, or None to take it. Its shapes and types are known."""
 
+    def refuses(self, region: Graph) -> Mapping[str, str]:
+        """Its own parser's verdict on a region that `declines` has allowed: the ids of nodes, each with the reason."""
+        return {}
+
     @abstractmethod
     def build_region(self, region: Graph) -> Runner: ...
 
@@ -317,6 +329,8 @@ class Host(Protocol):
     def require(self) -> None: ...
 
     def reproducer(self) -> str | None: ...
+
+    def cache_key(self) -> object: ...
 
     def lacks(self, graph: Graph) -> Mapping[str, str]: ...
 

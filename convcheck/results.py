@@ -77,6 +77,24 @@ class Region:
 
     engine: str
     nodes: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    flops: int = 0
+    status: Status | None = None
+    """Alone, on the reference's values; None if that was not tried."""
+    z: float | None = None
+
+
+@dataclass(frozen=True)
+class Offloading:
+    """The shares of the nodes and of the FLOPs that are in regions."""
+
+    nodes: float
+    flops: float
+    host: dict[str, str]
+    """Why each other node stayed on the host."""
+    places: tuple[int, ...]
+    """For each node in order, the number of its region, or -1."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +176,7 @@ class Check:
     """The input shapes that it was built for, where it is built once for each."""
     durations_s: dict[str, float] = field(default_factory=dict)
     search: Search | None = None
+    partition: Offloading | None = None
     layers: tuple[Layer, ...] = ()
     profile: tuple[Kernel, ...] = ()
 

@@ -80,8 +80,8 @@ def test_tuning_resumes_and_is_applied(cli):
 
     from convcheck.backends.relax import tuning
     from convcheck.backends.relax.importer import import_graph
-    from convcheck.backends.relax.machine import this_cpu
     from convcheck.backends.relax.pipeline import kernels_of
+    from convcheck.backends.relax.targets import this_cpu
 
     model = graphs.model("(float[32, 64] x) => (y) { a = MatMul(x, w)  y = Relu(a) }", w=(64, 64))
     assert "2 trials, 2 in all" in cli("tune", graphs.saved(model, "m.onnx"), "--trials", 2).out

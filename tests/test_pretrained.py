@@ -5,6 +5,9 @@ import torch
 import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from studied import resnet
+
+from support.boards import serving
 
 pytestmark = pytest.mark.pretrained
 
@@ -33,6 +36,22 @@ def test_resnet18(cli, form):
     outcome = cli("compare", "model.pt", "--backends", BACKENDS, "--samples", 2)
     assert_all_pass(outcome)
     assert outcome.report["inputs"] == ["x:1x3x224x224:float32"]
+
+
+def test_resnet18_on_real_engines_and_devices(cli):
+    torch.save(resnet(18), "model.pt")
+    with serving(with_tracker=False) as direct, serving(with_tracker=True) as tracked:
+        specs = ["openvino", "openvino:keep-off=MaxPool+ReduceMean", "relax:target=opencl", direct.spec, tracked.spec]
+        outcome = cli("compare", "model.pt", "--backends", ",".join(specs), "--samples", 2)
+    assert outcome.status == 0, outcome.out
+    assert [len(outcome.checks[spec]["regions"]) for spec in specs[:2]] == [1, 3]
+
+
+def test_minilm_on_openvino(cli):
+    path, specs = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), ["openvino", "openvino:keep-off=Erf"]
+    outcome = cli("compare", path, "--backends", ",".join(specs), "--samples", 2)
+    assert outcome.status == 0, outcome.out
+    assert [len(outcome.checks[spec]["regions"]) for spec in specs] == [1, 7]
 
 
 def test_minilm(cli):

@@ -2,17 +2,19 @@
 
 import importlib.util
 from pathlib import Path
-from unittest.mock import MagicMock, create_autospec
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 import torch
-from polygraphy.backend import trt as polygraphy
 
+from convcheck.backends.tensorrt.plans import EngineFrontend
 from convcheck.backends.tensorrt.support import declines
-from support import graphs
+from convcheck.errors import Unsupported
+from convcheck.plugins import LoadOptions
+from convcheck.run.backends import make_backend
+from convcheck.run.preparing import build
+from convcheck.run.spec import parse_spec
+from support import graphs, nvidia
 from support.graphs import build_here, normal, plain
 
 HAS_TENSORRT = importlib.util.find_spec("tensorrt") is not None and torch.cuda.is_available()
@@ -95,7 +97,7 @@ def test_require_full_fails_unless_the_model_is_one_region(cli):
 
     outcome = cli("compare", graphs.saved(graphs.mlp(), "whole.onnx"), "--backends", spec)
     assert outcome.status == 0
-    assert outcome.checks[spec]["regions"] == [{"engine": "tensorrt", "nodes": ["n0", "n1", "n2"]}]
+    assert [(r["engine"], r["nodes"]) for r in outcome.checks[spec]["regions"]] == [("tensorrt", ["n0", "n1", "n2"])]
 
 
 def test_a_run_with_nothing_offloaded_is_inconclusive(cli):
@@ -105,35 +107,55 @@ def test_a_run_with_nothing_offloaded_is_inconclusive(cli):
     assert "nothing was offloaded" in outcome.out
 
 
-def test_engines_are_built_through_polygraphys_real_signatures(monkeypatch):
-    """Everything below those signatures is a stand-in: ONNX Runtime, reusing its buffers as TrtRunner does."""
-    read = create_autospec(polygraphy.network_from_onnx_path, side_effect=lambda path, **_: onnx.load(path))
-    compile_ = create_autospec(
-        polygraphy.engine_from_network, side_effect=lambda network, config: MagicMock(proto=network)
-    )
-    configure, runner_class = create_autospec(polygraphy.CreateConfig), polygraphy.TrtRunner
+def use_every_call(monkeypatch, folder):
+    stand_ins = nvidia.install(monkeypatch)
+    text = SPLIT.replace("y = ", "z = ").replace("}", "s = Sin(z)  y = Neg(s) }")
+    graph, samples = graphs.graph(text, **SPLIT_WEIGHTS), [{"x": normal(1, 2, 8, 8, seed=seed)} for seed in range(2)]
+    backend = make_backend(parse_spec("tensorrt"))
+    backend.require()
+    for built in (
+        build_here("tensorrt:precision=tf32", graph, samples[0]),
+        build(backend, graph, {"x": (1, 2, 8, 8)}, folder=folder),
+    ):
+        assert "TensorRT's parser refuses it: no importer for Sin" in built.partition.host.values()
+        for got, inputs in zip(list(map(built.run, samples)), samples, strict=True):
+            np.testing.assert_allclose(got["y"], plain(graph, inputs)["y"], atol=1e-6)
+    return stand_ins
 
-    def start(network):
-        runner, buffers, network = create_autospec(runner_class, instance=True), {}, network.proto
-        runner.get_input_metadata.return_value = [value.name for value in network.graph.input]
 
-        def infer(feed):
-            runner.activate.assert_called_once()
-            for name, result in plain(ir.from_proto(network), feed).items():
-                buffers.setdefault(name, result)[...] = result
-            return buffers
+def test_engines_are_built_saved_and_loaded_through_polygraphys_real_signatures(monkeypatch, tmp_path):
+    stand_ins = use_every_call(monkeypatch, tmp_path)
+    assert all(call.kwargs == {"strongly_typed": True} for call in stand_ins["network_from_onnx_path"].call_args_list)
+    assert [call.kwargs["tf32"] for call in stand_ins["CreateConfig"].call_args_list] == [True] * 3 + [False] * 3
+    assert len(list(tmp_path.glob("regions/*.engine"))) == 3
+    with pytest.raises(Unsupported, match=r"region_0, with 1 node \(Cos 'n0'.*failed to build: .*Invalid Engine"):
+        build_here("tensorrt", graphs.graph("(float[2] x) => (float[2] y) { y = Cos(x) }"), {"x": normal(2)})
 
-        runner.infer.side_effect = infer
-        return runner
 
-    stand_ins = {"network_from_onnx_path": read, "engine_from_network": compile_, "CreateConfig": configure}
-    for name, stand_in in {**stand_ins, "TrtRunner": start}.items():
-        monkeypatch.setattr(polygraphy, name, stand_in)
-    graph, samples = graphs.graph(SPLIT, **SPLIT_WEIGHTS), [{"x": normal(1, 2, 8, 8, seed=seed)} for seed in range(2)]
-    for got, inputs in zip(list(map(build_here("tensorrt", graph, samples[0]).run, samples)), samples, strict=True):
-        np.testing.assert_array_equal(got["y"], plain(graph, inputs)["y"])
-    assert [call.kwargs for call in read.call_args_list] == [{"strongly_typed": True}] * 2
-    configure.assert_called_with(tf32=False)
+@pytest.mark.parametrize("version", ["10.16", "11.4"])
+def test_our_calls_and_the_stand_in_fit_the_real_bindings(monkeypatch, tmp_path, version):
+    real = nvidia.real_bindings(version, tmp_path / "bindings")
+    use_every_call(monkeypatch, tmp_path)
+    assert len(nvidia.USES) > 15
+    for kind, name, count in nvidia.USES:
+        assert name in real[kind] and (count is None or nvidia.takes(real[kind][name], count)), (
+            kind,
+            name,
+            real[kind].get(name),
+        )
+    assert all(member.name in real[kind.__name__] for kind in (nvidia.DataType, nvidia.TensorIOMode) for member in kind)
+
+
+def test_a_users_engine_takes_dynamic_shapes_and_is_unavailable_without_tensorrt(cli, monkeypatch):
+    model = graphs.mlp("n")
+    Path("mine.bin").write_bytes(b"ftrt" + model.SerializeToString())
+    if not HAS_TENSORRT:
+        outcome = cli("compare", graphs.saved(model, "m.onnx"), "--against", "mine.bin", "--atol", 1)
+        assert (outcome.status, outcome.statuses) == (3, {"mine.bin": "unavailable"})
+    nvidia.install(monkeypatch)
+    source = EngineFrontend().load(Path("mine.bin"), LoadOptions())
+    assert [str(spec) for spec in source.describe().inputs] == ["x:?x6:float32"]
+    assert [source.run({"x": normal(rows, 6)})["y"].shape for rows in (1, 4)] == [(1, 3), (4, 3)]
 
 
 @pytest.mark.gpu

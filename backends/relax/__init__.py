@@ -2,12 +2,13 @@
 
 import importlib.util
 import platform
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import onnx_ir as ir
 
@@ -20,9 +21,13 @@ from convcheck.tensors import Tensors
 
 from .reproducers import script
 
-_SCRIPT, _LIBRARY = "module.py", "model.so"
-_HOST_SCRIPT, _HOST_LIBRARY = "host.py", "host.so"
+if TYPE_CHECKING:
+    from .building import Compiler
+
+_SCRIPT, _HOST_SCRIPT, _HOST_LIBRARY = "module.py", "host.py", "host.so"
+_DEVICE_FILES = ("kernels.cl", "kernels.cu", "kernels.metal", "launches.json", "launches.safetensors", "run_opencl.py")
 _NO_CALLS: Mapping[str, RegionCall] = MappingProxyType({})
+_USUAL_PORT = 9090
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,48 @@ class Relax(Backend):
     pipeline: Literal["default", "stock"] = "default"
     importer: Literal["graph", "torch"] = "graph"
     tuning: Path | None = None
+    target: str = "llvm"
+    mtriple: str = ""
+    mcpu: str = ""
+    mattr: tuple[str, ...] = ()
+    host: str = ""
+    port: int = _USUAL_PORT
+    tracker: str = ""
+    key: str = ""
 
     libraries: ClassVar[tuple[str, ...]] = ("apache-tvm", "apache-tvm-ffi")
+    variants: ClassVar[tuple[str, ...]] = ("target=opencl", "target=cuda")
     needs_fixed_shapes: ClassVar[bool] = True
     host_files: ClassVar[tuple[str, ...]] = (_HOST_SCRIPT, "host.safetensors", _HOST_LIBRARY)
 
     def __post_init__(self) -> None:
-        if self.tuning is not None and self.pipeline == "stock":
-            raise UsageError("relax:pipeline=stock is plain tvm.compile, so tuning cannot apply. Leave one option out.")
-        if self.tuning is not None and not (self.tuning / "winners.json").is_file():
-            raise UsageError(f"{self.tuning} holds no finished tuning. Give the folder that convcheck tune names.")
+        faults = {
+            "pipeline=stock is plain tvm.compile, so tuning cannot apply. Leave one out": self.tuning
+            and self.pipeline == "stock",
+            f"{self.tuning} holds no finished tuning. Give the folder that convcheck tune names": self.tuning
+            and not (self.tuning / "winners.json").is_file(),
+            "mtriple, mcpu and mattr describe a CPU. Put them into the target's table in the config": self.target
+            != "llvm"
+            and (self.mtriple or self.mcpu or self.mattr),
+            'a tracker needs a key and no host, as in relax:tracker="10.0.0.5:9190":key=pi': self.tracker
+            and (self.host or not self.key),
+            "key and port need a host or a tracker": not (self.host or self.tracker)
+            and (self.key or self.port != _USUAL_PORT),
+            "a port is a number from 1 to 65535": not 0 < (self.address or ("", 1))[1] < 1 << 16,
+        }
+        for fault in (fault for fault, applies in faults.items() if applies):
+            raise UsageError(f"relax: {fault}.")
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """Of the server or the tracker. With a key, a tracker's port may be given by either option."""
+        if found := re.fullmatch(r"(.+):(\d+)", self.tracker):
+            return found[1], int(found[2])
+        return (self.host or self.tracker, self.port) if self.host or self.tracker else None
+
+    @property
+    def exclusive(self) -> object:
+        return self.address and (self.address, self.key)
 
     @property
     def source_form(self) -> str | None:
@@ -47,7 +84,7 @@ class Relax(Backend):
 
     @property
     def is_tunable(self) -> bool:
-        return (self.pipeline, self.importer) == ("default", "graph")
+        return (self.pipeline, self.importer, self.target, self.address) == ("default", "graph", "llvm", None)
 
     def require(self) -> None:
         # TVM imports torch if it can, which takes as long as the rest and serves only its torch importer.
@@ -55,16 +92,17 @@ class Relax(Backend):
         if blocks_torch:
             sys.modules["torch"] = None  # type: ignore[assignment]
         try:
-            from . import building  # noqa: F401
+            compiler = self._compiler()
         finally:
             if blocks_torch:
                 del sys.modules["torch"]
+        compiler.require()
 
-    def reproducer(self) -> str:
-        return script(self.importer)
+    def reproducer(self) -> str | None:
+        return script(self.importer) if self.target == "llvm" and self.address is None else None
 
     def without_our_kernels(self) -> dict[str, str] | None:
-        return None if self.pipeline == "stock" else {"pipeline": "stock"}
+        return None if self.pipeline == "stock" or self.target != "llvm" or self.tuning else {"pipeline": "stock"}
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         from .importer import lacks
@@ -72,61 +110,64 @@ class Relax(Backend):
         return lacks(self._widened(graph)[0])
 
     def build(self, graph: Graph, calls: Mapping[str, RegionCall] = _NO_CALLS) -> Build:
-        from .building import started
+        from .building import ends_of
+        from .importer import import_graph
 
-        program, notes = self._compiled(graph)
-        return started(program, calls, notes)
+        graph, notes = self._widened(graph)
+        return _noted(self._compiler().build(import_graph(graph).module, ends_of(graph), calls), notes)
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
-        from .building import compiled, started
         from .importer import import_program
 
-        program, notes = compiled(self, import_program(path), (inputs, outputs))
-        return started(program, {}, ("built by TVM's torch importer, not from the graph", *notes))
+        built = self._compiler().build(import_program(path), (inputs, outputs), {})
+        return _noted(built, ("built by TVM's torch importer, not from the graph",))
 
     def cache_key(self) -> object:
         from .keeping import can_link
-        from .machine import this_cpu
 
         winners = self.tuning and (self.tuning / "winners.json").read_text()
-        return (str(this_cpu()), platform.platform(), winners) if can_link() and self.is_tunable else None
+        return (str(self._compiler().target), platform.platform(), winners) if self.is_tunable and can_link() else None
 
     def keep(self, graph: Graph, folder: Path) -> Build:
-        from .building import started
+        from .building import ends_of
+        from .importer import import_graph
         from .keeping import keep
 
-        program, notes = self._compiled(graph, lifts=True)
-        return started(keep(program, folder), {}, notes)
+        graph, notes = self._widened(graph)
+        program, more = self._compiler().compiled(import_graph(graph).module, ends_of(graph), lifts=True)
+        return self._compiler().started(keep(program, folder), notes + more, {})
 
     def restore(self, folder: Path) -> Build:
-        from .building import started
         from .keeping import restore
 
-        return started(restore(folder), {})
+        return self._compiler().started(restore(folder), (), {})
 
     def profiler(self, graph: Graph, calls: Mapping[str, RegionCall] = _NO_CALLS) -> Profiler:
-        from .building import profiler
-
-        return profiler(self, self._widened(graph)[0], calls)
+        return self._compiler().profiler(self._widened(graph)[0], calls)
 
     def tune(self, graph: Graph, inputs: Tensors, trials: int, folder: Path) -> Tuning:
-        from .building import tune
-
         if importlib.util.find_spec("xgboost") is None:
             raise Unavailable('tuning needs XGBoost. Run pip install ".[tune]" in the convcheck checkout')
-        return tune(self._widened(graph)[0], inputs, trials, folder)
+        return self._compiler().tune(self._widened(graph)[0], inputs, trials, folder)
 
     def file_names(self) -> tuple[str, ...]:
-        return () if self.source_form else (_SCRIPT, "module.safetensors", _LIBRARY, "run.py")
+        return (
+            ()
+            if self.source_form
+            else (_SCRIPT, "module.safetensors", "model.so", "model.tar", "run.py", *_DEVICE_FILES)
+        )
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        from .building import ends_of, started
-        from .machine import Program
+        """For a board, the objects are packed in model.tar, which TVM links there."""
+        from .targets import needs_launcher
         from .writing import write_runner
 
-        notes = self._write(graph, folder / _SCRIPT, folder / _LIBRARY)
-        write_runner(folder / "run.py", _LIBRARY, input_specs(graph), ends_of(graph)[1])
-        return started(Program(folder / _LIBRARY, *ends_of(graph)), {}, notes)
+        (graph, notes), compiler = self._widened(graph), self._compiler()
+        if self.address is None and needs_launcher(compiler.target):
+            return _noted(compiler.write_launches(graph, folder / _SCRIPT), notes)
+        program, more = compiler.write(graph, folder / _SCRIPT, folder / ("model.tar" if self.address else "model.so"))
+        write_runner(folder / "run.py", program, input_specs(graph))
+        return compiler.started(program, notes + more, {})
 
     def open(self, folder: Path) -> Any:
         from .writing import open_script
@@ -134,38 +175,20 @@ class Relax(Backend):
         return open_script(folder / _SCRIPT)
 
     def write_host(self, graph: Graph, folder: Path) -> tuple[str, ...]:
-        return self._write(graph, folder / _HOST_SCRIPT, folder / _HOST_LIBRARY)
+        graph, notes = self._widened(graph)
+        return notes + self._compiler().write(graph, folder / _HOST_SCRIPT, folder / _HOST_LIBRARY)[1]
 
     def load_host(
         self, folder: Path, inputs: Sequence[str], outputs: Sequence[str], calls: Mapping[str, RegionCall]
     ) -> Runner:
-        from .building import started
         from .machine import Program
 
-        return started(Program(folder / _HOST_LIBRARY, inputs, outputs), calls).run
+        return self._compiler().started(Program(folder / _HOST_LIBRARY, inputs, outputs), (), calls).run
 
-    def _write(self, graph: Graph, script: Path, library: Path) -> tuple[str, ...]:
-        """The library is compiled from the files, so that checking it checks them too."""
-        from .building import compiled, ends_of
-        from .importer import import_graph
-        from .keeping import can_link
-        from .writing import open_script, write_script
+    def _compiler(self) -> "Compiler":
+        from .building import Compiler
 
-        if not can_link():
-            raise Unavailable(f"{library.name} cannot be linked without a C++ compiler. Install g++ or clang")
-        graph, notes = self._widened(graph)
-        write_script(import_graph(graph), script)
-        program, more = compiled(self, open_script(script), ends_of(graph))
-        program.executable.export_library(str(library))
-        return notes + more + (f"{library.name} is compiled for this CPU's instructions",) * (self.pipeline != "stock")
-
-    def _compiled(self, graph: Graph, lifts: bool = False) -> tuple[Any, tuple[str, ...]]:
-        from .building import compiled, ends_of
-        from .importer import import_graph
-
-        graph, notes = self._widened(graph)
-        program, more = compiled(self, import_graph(graph).module, ends_of(graph), lifts)
-        return program, notes + more
+        return Compiler(self)
 
     def _widened(self, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
         """TVM's kernels accumulate in the type of their inputs, and its importer has few operators for bfloat16."""
@@ -174,3 +197,7 @@ class Relax(Backend):
         graph, nodes = compute_in_float32(graph, lambda n: n.op_type in SUMS or reads_type(n, ir.DataType.BFLOAT16))
         note = f"{count_operators(nodes)} compute and accumulate in float32, and round their results"
         return graph, (note,) * bool(nodes)
+
+
+def _noted(built: Build, notes: tuple[str, ...]) -> Build:
+    return replace(built, notes=notes + built.notes)

@@ -12,10 +12,6 @@ from tvm import relax
 from convcheck.tensors import Array, Tensors
 
 
-def this_cpu() -> tvm.target.Target:
-    return tvm.target.Target({"kind": "llvm", "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())})
-
-
 @dataclass(frozen=True)
 class Program:
     """A compiled module, whose `main` takes the inputs and then the weights."""
@@ -25,13 +21,16 @@ class Program:
     inputs: Sequence[str]
     outputs: Sequence[str]
     weights: Sequence[tvm.runtime.Tensor] = field(default=(), repr=False)
+    device: str = "llvm"
+    """The kind of its target."""
 
 
 class Machine:
     def __init__(self, program: Program) -> None:
         library = program.executable
         library = tvm.runtime.load_module(str(library.resolve())) if isinstance(library, Path) else library
-        self.vm, self._program = relax.VirtualMachine(library, tvm.cpu()), program
+        self._device = tvm.device("cpu" if program.device == "llvm" else program.device)
+        self.vm, self._program = relax.VirtualMachine(library, self._device), program
         self._main = self.vm["main"]
 
     def run(self, arrays: Tensors) -> Tensors:
@@ -39,8 +38,17 @@ class Machine:
         return dict(zip(self._program.outputs, flat(self.resident(arrays)()), strict=False))
 
     def resident(self, arrays: Tensors) -> Callable[[], Any]:
-        arguments = [*(tvm.runtime.tensor(arrays[name]) for name in self._program.inputs), *self._program.weights]
-        return lambda: self._main(*arguments)
+        arguments = [
+            *(tvm.runtime.tensor(arrays[name], self._device) for name in self._program.inputs),
+            *self._program.weights,
+        ]
+
+        def run() -> Any:
+            results = self._main(*arguments)
+            self._device.sync()
+            return results
+
+        return run
 
 
 def flat(result: Any) -> list[Array]:

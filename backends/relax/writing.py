@@ -13,6 +13,7 @@ from convcheck.tensors import TensorSpec
 
 from .importer import Imported
 from .lifting import lifted
+from .machine import Program
 
 _MODULE = '''"""The model as TVMScript. `load()` gives it with its weights bound. Written by convcheck."""
 
@@ -46,8 +47,8 @@ OUTPUTS = {outputs}
 if __name__ == "__main__":
     given = np.load(sys.argv[1]) if sys.argv[1:] else {{name: np.ones(shape) for name, (shape, _) in INPUTS.items()}}
     library = tvm.runtime.load_module(str(Path(__file__).resolve().with_name("{library}")))
-    main = relax.VirtualMachine(library, tvm.cpu())["main"]
-    results = main(*(tvm.runtime.tensor(given[name].astype(dtype)) for name, (_, dtype) in INPUTS.items()))
+    main = relax.VirtualMachine(library, device := tvm.device({device}))["main"]
+    results = main(*(tvm.runtime.tensor(given[name].astype(dtype), device) for name, (_, dtype) in INPUTS.items()))
     outputs = {{name: y.numpy() for name, y in zip(OUTPUTS, results if len(OUTPUTS) > 1 else [results])}}
     for name, y in outputs.items():
         print(repr(name), y.shape, y.dtype, y.ravel()[:4])
@@ -77,6 +78,8 @@ def open_script(path: Path) -> tvm.IRModule:
     return run_source(path).load()
 
 
-def write_runner(path: Path, library: str, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> None:
+def write_runner(path: Path, program: Program, inputs: Sequence[TensorSpec]) -> None:
     table = ", ".join(f"{literal(spec.name)}: {literal((spec.shape, spec.dtype))}" for spec in inputs)
-    path.write_text(formatted(_RUN.format(library=library, inputs=f"{{{table}}}", outputs=literal(list(outputs)))))
+    device = literal("cpu" if program.device == "llvm" else program.device)
+    words = {"library": program.executable.name, "outputs": literal(list(program.outputs)), "device": device}
+    path.write_text(formatted(_RUN.format(inputs=f"{{{table}}}", **words)))

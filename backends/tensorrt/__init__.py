@@ -1,6 +1,7 @@
 """The `tensorrt` accelerator."""
 
 import importlib.util
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -45,8 +46,18 @@ class TensorRT(Accelerator):
 
         require_device()
 
-    def with_tf32(self) -> Self:
-        return replace(self, tf32=True)
+    def in_precision(self, precision: str) -> Self | None:
+        return replace(self, tf32=True) if precision == "tf32" else None
+
+    def cache_key(self) -> object:
+        from .engine import device_name
+
+        return device_name()
+
+    def refuses(self, region: Graph) -> Mapping[str, str]:
+        from .engine import unparsed
+
+        return unparsed(region)
 
     def reproducer(self) -> str:
         return _REPRODUCER.format(tf32=self.tf32)
@@ -68,4 +79,4 @@ class TensorRT(Accelerator):
     def load_region(self, path: Path) -> Runner:
         from .engine import load_engine, runner_of
 
-        return runner_of(load_engine(path))
+        return runner_of(*load_engine(path))

@@ -1,20 +1,33 @@
 """The `torch` backend: generates the source of an `nn.Module`, and runs that source."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
+from convcheck.errors import Unavailable
 from convcheck.graph.model import Graph
 from convcheck.plugins import Backend, Build
 
 
 @dataclass(frozen=True)
 class Torch(Backend):
+    device: Literal["cpu", "cuda"] = "cpu"
+    tf32: bool = field(default=False, metadata={"option": False})
+
+    variants: ClassVar[tuple[str, ...]] = ("device=cuda",)
     libraries: ClassVar[tuple[str, ...]] = ("torch",)
 
     def require(self) -> None:
-        import torch  # noqa: F401
+        import torch
+
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise Unavailable(
+                "torch found no usable GPU. Check the driver with nvidia-smi, and that torch is a CUDA build"
+            )
+
+    def in_precision(self, precision: str) -> Self | None:
+        return replace(self, tf32=True) if (precision, self.device) == ("tf32", "cuda") else None
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         from .binding import lacks
@@ -22,18 +35,18 @@ class Torch(Backend):
         return lacks(graph)
 
     def build(self, graph: Graph) -> Build:
-        from .runner import make_module, runner_of
+        from .runner import build_of, make_module
 
-        return Build(runner_of(make_module(graph), graph))
+        return build_of(make_module(graph), graph, self.device, self.tf32)
 
     def file_names(self) -> tuple[str, ...]:
         return "model.py", "weights.safetensors"
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        from .runner import runner_of, write_module
+        from .runner import build_of, write_module
 
         write_module(graph, folder)
-        return Build(runner_of(self.open(folder), graph))
+        return build_of(self.open(folder), graph, self.device, self.tf32)
 
     def open(self, folder: Path) -> Any:
         from .runner import open_module

@@ -1,7 +1,6 @@
 """The commands. Each imports the library only when it runs, which keeps `--help` quick."""
 
 import inspect as reflection
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +10,6 @@ from typer import Option
 
 import convcheck
 from convcheck.cli import flags
-from convcheck.errors import CheckStopped
-from convcheck.text import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -162,13 +159,24 @@ def tune(
     from convcheck.cli.figures import show_tuning
     from convcheck.cli.screen import showing_progress
 
-    try:
-        with showing_progress() as progress:
-            tuning = convcheck.tune(model, trials, backend=backend, progress=progress, **shared)
-    except CheckStopped as error:
-        print(printable(f"convcheck: nothing was tuned ({error.status}): {error}."), file=sys.stderr)
-        return 3
+    with showing_progress() as progress:
+        tuning = convcheck.tune(model, trials, backend=backend, progress=progress, **shared)
     return show_tuning(tuning, backend)
+
+
+@_command(flags.timing)
+def conformance(
+    backend: Annotated[str, Option(metavar="SPEC", help="The backend or accelerator, also as file.py:Class.")],
+    match: Annotated[str, Option(metavar="REGEX", help="Only the cases or operators that match.")] = "",
+    **shared: Any,
+) -> int:
+    """Run ONNX's operator cases on a backend, and print what it supports. Exits 1 if it gets one wrong."""
+    from convcheck.cli.figures import show_support
+    from convcheck.cli.screen import showing_progress
+
+    with showing_progress() as progress:
+        support = convcheck.conformance(backend, match, progress=progress, **shared)
+    return show_support(support)
 
 
 @_command(*flags.READING, flags.writing)

@@ -1,11 +1,14 @@
-"""What `bench` and `tune` print."""
+"""What `bench`, `tune` and `conformance` print."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
 
 from convcheck.cli.screen import print_grid, text_of
 from convcheck.commands.bench import Benchmark, Row
+from convcheck.commands.conformance import Support
 from convcheck.errors import counted, listing
+from convcheck.kit.attempts import Outcome
 from convcheck.plugins import Tuning
 from convcheck.text import printable
 
@@ -76,6 +79,19 @@ def show_tuning(tuning: Tuning, backend: str) -> int:
     print(f"The model takes {_number(tuning.tuned_ms)} ms, against {_number(tuning.rules_ms)} ms by the rules alone.")
     print(printable(f"To apply it: --backends {shlex.quote(spec)}. Run tune again to go on."))
     return 0
+
+
+def show_support(support: Support) -> int:
+    rows, table = [["operator", "right", "wrong", "refused", "first fault"]], support.by_operator()
+    for operator, counts in {**table, "all": sum(table.values(), Counter[Outcome]())}.items():
+        faults = sorted(
+            (a for a in support.attempts if a.operator == operator and a.outcome != "right"),
+            key=lambda a: a.outcome == "refused",
+        )
+        figures = (counts["right"], counts["wrong"] + counts["unnoticed"], counts["refused"])
+        rows.append([operator, *map(str, figures), f"{faults[0].case}: {faults[0].message}"[:120] if faults else ""])
+    print_grid([[text_of(cell, "" if n else "bold") for cell in cells] for n, cells in enumerate(rows)], (1, 2, 3))
+    return int(any(attempt.outcome == "wrong" for attempt in support.attempts))
 
 
 def _number(value: float | None) -> str:

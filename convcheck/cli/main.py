@@ -5,10 +5,11 @@ import sys
 import traceback
 from types import FrameType
 
-from convcheck.errors import UsageError
+from convcheck.errors import CheckStopped, UsageError
 from convcheck.text import printable
 
 BAD_USAGE = 2
+INCOMPLETE = 3
 OUR_FAULT = 4
 
 
@@ -27,6 +28,9 @@ def run(arguments: list[str]) -> int:
         status: int | None = app(arguments or ["--help"], prog_name="convcheck", standalone_mode=False)
     except UsageError as error:
         return _refuse(str(error))
+    except CheckStopped as error:
+        print(f"convcheck: {error.status}: {printable(str(error))}.", file=sys.stderr)
+        return INCOMPLETE
     except typer.TyperException as error:
         return _refuse(f"{error.format_message().rstrip('.')}. See convcheck --help.")
     except (KeyboardInterrupt, typer.Abort):

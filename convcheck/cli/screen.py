@@ -114,7 +114,12 @@ def show_diagnosis(diagnosis: "Diagnosis") -> None:
     )
     print()
     states = {True: text_of("available", "green"), False: text_of("unavailable", "yellow")}
-    print_grid([[text_of(f.name, "bold"), states[f.available], text_of(f.detail)] for f in diagnosis.backends])
+    print_grid(
+        [
+            [text_of(f.name, "bold"), states[f.available], text_of(f.detail)]
+            for f in (*diagnosis.backends, *diagnosis.extras)
+        ]
+    )
 
 
 def print_grid(rows: list[list[Text]], numbers: Container[int] = ()) -> None:

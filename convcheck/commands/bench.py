@@ -176,7 +176,7 @@ class _Run:
 
     def __init__(self, crew: Crew, job: Job, specs: list[Spec], wishes: _Wishes, tell: Progress) -> None:
         self._crew, self._job, self._wishes, self._tell = crew, job, wishes, tell
-        self._contenders = lineup.line_up(specs, [], None, False, {}, job.plan)
+        self._contenders = lineup.line_up(job, specs)
         self._session = Session(crew, job, self._contenders, {}, tell)
         self._session.keeps_workers = True
         self.report = self._session.finish(None, resume=False)

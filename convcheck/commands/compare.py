@@ -40,7 +40,7 @@ def compare(
     usual = [job.plan.backend] if job.plan else () if ports else DEFAULT_BACKENDS
     specs = options.specs_of_backends(backends if backends is not None else usual)
     renamed = {**job.config.map, **(map or {})}
-    contenders = lineup.line_up(specs, ports, precision, job.model.options.trust_code, renamed, job.plan)
+    contenders = lineup.line_up(job, specs, ports, precision, renamed)
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))

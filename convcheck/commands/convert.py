@@ -53,10 +53,10 @@ def write_conversion(
     job = dataclasses.replace(job, model=dataclasses.replace(job.model, options=loading))
     folder, read = make_folder(Path(out)), list(_files([model, data, given.get("weights")]))
     delivery.require_room(folder, backend.file_names(), read)
-    contenders = lineup.line_up([spec], [], None, loading.trust_code, {}, job.plan)
+    contenders = lineup.line_up(job, [spec])
     with Crew(job.timeout) as crew:
         staged = make_folder(crew.scratch / "written")
-        next(c for c in contenders if isinstance(c, BackendContender) and c.spec == spec).folder = staged
+        next(c for c in contenders if isinstance(c, BackendContender) and c.name == spec.text).folder = staged
         session = Session(crew, job, contenders, {}, progress)
         session.keep_to_one_build(backend.needs_fixed_shapes)
         report = session.finish(None, resume=False)

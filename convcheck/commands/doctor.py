@@ -22,6 +22,13 @@ _PROBE = """<ir_version: 10, opset_import: ["": 18]>
 probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(product) }"""
 
 
+_EXTRAS = {
+    "TensorFlow's models": (("tf2onnx", "keras", "ai-edge-litert"), 'pip install ".[tensorflow]"'),
+    "remote boards": (("apache-tvm",), "pip install ."),
+    "tune": (("xgboost-cpu",), 'pip install ".[tune]"'),
+}
+
+
 @dataclass(frozen=True)
 class Finding:
     name: str
@@ -36,24 +43,43 @@ class Diagnosis:
     frontends: tuple[str, ...]
     """What each of them reads."""
     backends: tuple[Finding, ...]
+    extras: tuple[Finding, ...] = ()
 
 
 def doctor(*, timeout: float = TIMEOUT) -> Diagnosis:
     """Let every installed backend build and run a tiny graph."""
-    names = registry.backend_names()
-    names += [f"{name}:simulate" for name in names if isinstance(make_backend(parse_spec(name)), Offload)]
+    families = {name: [name, *(f"{name}:{option}" for option in _variants(name))] for name in registry.backend_names()}
     with Crew(timeout) as crew:
-        findings = [crew.submit(_examine, name, crew.hire(name), timeout) for name in sorted(names)]
-        backends = tuple(finding.result() for finding in findings)
+        findings = [crew.submit(_examine, specs, crew.hire(name), timeout) for name, specs in families.items()]
+        backends = tuple(finding for family in findings for finding in family.result())
     version = registry.versions(["convcheck"])["convcheck"]
     machine = (
         f"convcheck {version}, Python {platform.python_version()}, {platform.system()} {platform.machine()}, "
         f"{memory.total_bytes() / 2**30:.0f} GiB"
     )
-    return Diagnosis(machine, tuple(frontend.reads for frontend in registry.frontends()), backends)
+    return Diagnosis(
+        machine, tuple(frontend.reads for frontend in registry.frontends()), backends, tuple(map(_extra, _EXTRAS))
+    )
 
 
-def _examine(name: str, worker: Worker, timeout: float) -> Finding:
+def _variants(name: str) -> tuple[str, ...]:
+    backend = make_backend(parse_spec(name))
+    return ("simulate",) if isinstance(backend, Offload) else backend.variants
+
+
+def _extra(name: str) -> Finding:
+    distributions, remedy = _EXTRAS[name]
+    versions = registry.versions(distributions)
+    if len(versions) < len(distributions):
+        return Finding(name, False, f"Run {remedy} in the convcheck checkout")
+    return Finding(name, True, ", ".join(f"{library} {version}" for library, version in versions.items()))
+
+
+def _examine(specs: list[str], worker: Worker, timeout: float) -> list[Finding]:
+    return [_finding(spec, worker, timeout) for spec in specs]
+
+
+def _finding(name: str, worker: Worker, timeout: float) -> Finding:
     try:
         worker.hold(_try_out, name, limit=timeout)
     except CheckStopped as error:

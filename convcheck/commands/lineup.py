@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import cast, get_args
 
+from convcheck.commands.options import Job
 from convcheck.errors import CheckStopped, Unavailable, UsageError, listing
 from convcheck.graph.model import Graph, fresh_name, weight_bytes
 from convcheck.graph.narrowing import LOW_PRECISIONS, Precision
-from convcheck.graph.plan import Plan
 from convcheck.plugins import LoadOptions
 from convcheck.results import GRAPH_CHECK, Check
 from convcheck.run import memory
@@ -20,20 +20,20 @@ from convcheck.run.spec import Spec, parse_spec
 
 
 def line_up(
+    job: Job,
     specs: Sequence[Spec],
-    ports: Sequence[object],
-    precision: str | None,
-    trust_code: bool,
-    renamed: Mapping[str, str],
-    plan: Plan | None,
+    ports: Sequence[object] = (),
+    precision: str | None = None,
+    renamed: Mapping[str, str] | None = None,
 ) -> list[Contender]:
     """With no backend there is no `graph` check: our exporter's trouble must not fail the user's port."""
+    plan, specs = job.plan, list(map(job.spec, specs))
     contenders: list[Contender] = [BackendContender(spec, make_backend(spec)) for spec in _with_companions(specs)]
     if plan is not None:
         planned = [
             c
             for c in contenders
-            if isinstance(c, BackendContender) and _family(c.spec) == _family(parse_spec(plan.backend))
+            if isinstance(c, BackendContender) and _family(c.spec) == _family(job.spec(parse_spec(plan.backend)))
         ]
         if not planned:
             raise UsageError(
@@ -47,9 +47,9 @@ def line_up(
             "For a backend, write relax:precision=fp16."
         )
     for port in ports:
-        model = identify(port, LoadOptions(trust_code))
+        model = identify(port, LoadOptions(job.model.options.trust_code))
         name = fresh_name(model.label, [GRAPH_CHECK, *(contender.name for contender in contenders)])
-        contenders.append(PortContender(name, model, cast(Precision, precision or "fp32"), dict(renamed)))
+        contenders.append(PortContender(name, model, cast(Precision, precision or "fp32"), dict(renamed or {})))
     if not contenders:
         raise UsageError("there is nothing to compare with. Name a backend with --backends, or a port with --against.")
     return contenders
@@ -81,9 +81,17 @@ def in_turns(contenders: Sequence[Contender], graph: Graph | None) -> list[list[
     """As many side by side as the memory holds. Live ports take none of their own."""
     at_once = memory.checks_at_once(weight_bytes(graph) if graph else 0)
     in_workers = [c for c in contenders if not c.runs_here and c.stopped is None]
-    turns = [in_workers[start : start + at_once] for start in range(0, len(in_workers), at_once)] or [[]]
+    turns: list[list[Contender]] = [[]]
+    for contender in in_workers:
+        own = _exclusive(contender)
+        turn = next((t for t in turns if len(t) < at_once and not (own and own in map(_exclusive, t))), None)
+        turns.append([contender]) if turn is None else turn.append(contender)
     turns[0] += [contender for contender in contenders if contender.runs_here]
     return turns
+
+
+def _exclusive(contender: Contender) -> object:
+    return contender.backend.exclusive if isinstance(contender, BackendContender) else None
 
 
 def add_simulations(contenders: list[Contender], crew: Crew) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The arguments that the commands share, checked before any framework is imported."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -75,6 +76,11 @@ class Job:
     wishes: Wishes
     plan: Plan | None
     cache: Cache
+
+    def spec(self, spec: Spec) -> Spec:
+        """With a target that the config describes spelled out."""
+        table = self.config.targets.get(str(spec.options.get("target")))
+        return spec if table is None else Spec(spec.text, spec.name, spec.options | {"target": json.dumps(table)})
 
 
 def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> Job:

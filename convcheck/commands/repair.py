@@ -57,7 +57,7 @@ def repair(
         dataclasses.replace(job, wishes=dataclasses.replace(job.wishes, locate=True)),
     )
     with Crew(job.timeout) as crew:
-        session = Session(crew, job, lineup.line_up([spec], [], None, False, {}, job.plan), {}, progress)
+        session = Session(crew, job, lineup.line_up(job, [spec]), {}, progress)
         session.is_for_repair = True
         plan = job.plan or Plan(model=job.model.label, fingerprint=session.fingerprint(), backend=spec.text)
 
@@ -80,7 +80,7 @@ def repair(
             tried, report = plan, session.finish(None, resume=False)
             if report.passed or plan == tried:
                 break
-            session.line_up(lineup.line_up([spec], [], None, False, {}, plan))
+            session.line_up(lineup.line_up(dataclasses.replace(job, plan=plan), [spec]))
     # An accelerator that is not here has been simulated. Its plan is kept, though it cannot be called confirmed.
     is_mended = all(check.passed or check.status == "unavailable" for check in report.checks) and any(
         c.passed for c in report.checks[1:]

@@ -125,7 +125,11 @@ class Session:
         for turn in turns:
             # The search for culprits can use the worker of a check that has failed.
             comparison.run(
-                dataset, turn, lambda c: len(turns) == 1 and (self.keeps_workers or bool(self._tallies[c].failed))
+                dataset,
+                turn,
+                lambda c: (
+                    len(turns) == 1 and (self.keeps_workers or bool(self._tallies[c].failed or c.history.facts.regions))
+                ),
             )
         self.inquiry.begin()
         with self._stopwatch.timing("locate"):

@@ -65,9 +65,11 @@ def align(values: Sequence[Value], ours: Values, theirs: Values, origins: Mappin
             pairs[value] = candidates[0]
         elif is_float(array.dtype) and (node := value.producer()) is not None:
             module = origin_of(node).module
-            for pair in (pair for pair in candidates if pair.likeness > _LEAST_LIKENESS):
-                is_kin = module and origins[pair.other].module == module
-                loose.append((value, replace(pair, by="origin") if is_kin else pair))
+            for pair in candidates:
+                if module and origins[pair.other].module == module:
+                    loose.append((value, replace(pair, by="origin")))
+                elif pair.likeness > _LEAST_LIKENESS:
+                    loose.append((value, pair))
     taken = {pair.other for pair in pairs.values()}
     for value, pair in sorted(
         loose, key=lambda item: (item[1].by != "origin", -round(item[1].likeness, 4), item[1].distance)

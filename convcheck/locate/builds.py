@@ -52,20 +52,20 @@ class Suspect:
         return list(self.lab.probe_each(self.spec, self.cutter, nodes, self.values, self.plan))
 
 
-def fails_on_anything(lab: Lab, spec: Spec, symptom: Status) -> bool:
+def on_a_trivial_graph(lab: Lab, spec: Spec) -> Finding:
     x = np.array([1, -2, 3, 0.5], np.float32)
     trivial = finish(ir.from_onnx_text(_TRIVIAL), lambda _: Origin())
-    return lab.probe(spec, Part(trivial, {"x": x}, {"y": x})).status == symptom
+    return lab.probe(spec, Part(trivial, {"x": x}, {"y": x}))
 
 
-def locate_in_backend(suspect: Suspect, symptom: Status, outcome: Outcome) -> None:
+def locate_in_backend(suspect: Suspect, symptom: Status, outcome: Outcome, among: list[Node] | None = None) -> None:
     findings: dict[tuple[Node, ...], Finding] = {}
 
     def fails(nodes: tuple[Node, ...]) -> bool:
         findings[nodes] = suspect.probe(nodes)
         return findings[nodes].status == symptom
 
-    search, nodes = Search(fails), suspect.cutter.live_nodes()
+    search, nodes = Search(fails), among or suspect.cutter.live_nodes()
     for group in _beyond_range(suspect, nodes) if symptom == "fail" else ():
         if search.fails(group):
             _blame(suspect, group, findings[group], outcome, "precision")
@@ -146,12 +146,12 @@ def _blame(
     if stage == "precision":
         how = f"cannot be computed in {precision_of(suspect.spec)}"
     stage = stage or _stage(suspect, backend, nodes, finding)
-    region = next((n for n, region in enumerate(suspect.regions) if _holds(region, nodes)), None)
+    region = next((n for n, region in enumerate(suspect.regions) if holds(region, nodes)), None)
     culprit = dataclasses.replace(culprit_of(nodes, stage, finding, how), region=region if stage == "region" else None)
     outcome.culprits[-1] = (culprit, reproducer(suspect, nodes, finding, stage, culprit.message))
 
 
-def _holds(region: Region, nodes: Sequence[Node]) -> bool:
+def holds(region: Region, nodes: Sequence[Node]) -> bool:
     return any(inside == node.name or inside.startswith(f"{node.name}/") for inside in region.nodes for node in nodes)
 
 
@@ -167,7 +167,7 @@ def _stage(suspect: Suspect, backend: Backend, nodes: Sequence[Node], finding: F
         if suspect.lab.probe(GRAPH_SPEC, lowered).status == "fail":
             return "lowering"
     if isinstance(backend, Offload):
-        is_offloaded = bool(finding.facts.regions) or any(_holds(region, nodes) for region in suspect.regions)
+        is_offloaded = bool(finding.facts.regions) or any(holds(region, nodes) for region in suspect.regions)
         return "region" if is_offloaded else "host"
     if (options := backend.without_our_kernels()) is not None:
         bare = dataclasses.replace(suspect.spec, options=suspect.spec.options | options)
@@ -178,6 +178,7 @@ def _stage(suspect: Suspect, backend: Backend, nodes: Sequence[Node], finding: F
 
 def reproducer(suspect: Suspect, nodes: Sequence[Node], finding: Finding, stage: Stage, title: str) -> dict[str, bytes]:
     backend, part = make_backend(suspect.spec), suspect.part(nodes)
+    backend = backend.in_precision(precision_of(suspect.spec)) or backend
     engine = backend.library_at_fault(stage == "region") if isinstance(backend, Offload) else backend
     script = engine.reproducer() if stage in ("backend", "region", "host") else None
     try:

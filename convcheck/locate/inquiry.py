@@ -10,7 +10,7 @@ from convcheck.data.sample import Sample
 from convcheck.errors import CheckStopped, UsageError, counted, listing
 from convcheck.graph.model import Node, name_of
 from convcheck.graph.origin import describe, source_name_of
-from convcheck.locate import builds, layers, reproducers
+from convcheck.locate import builds, layers, regions, reproducers
 from convcheck.locate.builds import Suspect
 from convcheck.locate.divergence import Divergence, Other, Stretch
 from convcheck.locate.importers import locate_in_importer
@@ -76,7 +76,14 @@ class Inquiry:
     def follow(self, lead: Lead) -> Check:
         wishes, contender = self._wishes, lead.contender
         searches = wishes.locate and lead.is_wrong
-        if not searches and not (lead.check.samples and (wishes.layers or wishes.dump or wishes.reproduce)):
+        if regions.is_whole(lead.check) and lead.check.samples:
+            whole = dataclasses.replace(
+                lead.check.regions[0],
+                status=lead.check.status,
+                z=max((o.z or 0 for o in lead.check.outputs), default=None),
+            )
+            lead = dataclasses.replace(lead, check=dataclasses.replace(lead.check, regions=(whole,)))
+        if not searches and not self._has_more_to_do(lead.check):
             return lead.check
         helper = (
             contender
@@ -94,7 +101,8 @@ class Inquiry:
             outcome.message, outcome.is_complete = f"the search could not go on: {error}", False
             self._source.revive()
         finally:
-            helper.close()
+            if helper is not contender:
+                helper.close()
         search = Search(
             outcome.is_complete,
             outcome.message,
@@ -103,7 +111,11 @@ class Inquiry:
             round(time.monotonic() - start, 2),
             tuple(outcome.suspects),
         )
-        return self._filed(lead.check, outcome, search)
+        return self._filed(
+            regions.judged(lead.check, outcome.regions),
+            outcome,
+            search if searches or outcome.culprits or outcome.message else None,
+        )
 
     def _search(self, lab: Lab, lead: Lead, searches: bool, outcome: Outcome) -> None:
         contender, inputs, symptom = lead.contender, lead.sample.inputs, lead.check.status
@@ -122,18 +134,33 @@ class Inquiry:
         spec = contender.spec.without("require-full") if "require-full" in contender.spec.options else contender.spec
         if searches and lead.follows_graph and spec != GRAPH_SPEC:
             searches, outcome.message = False, _INHERITS
-        elif searches and builds.fails_on_anything(lab, spec, symptom):
-            outcome.message = "it does the same on a graph that only copies its input, so no node is blamed"
+        elif searches and (control := builds.on_a_trivial_graph(lab, spec)).status in (symptom, "unavailable"):
+            same = "it does the same on a graph that only copies its input"
+            outcome.message = f"{same if control.status == symptom else control.message}, so no node is blamed"
             return
-        if searches or self._wishes.layers or self._wishes.dump or self._wishes.reproduce:
-            suspect = Suspect(lab, spec, contender.plan, cutter, lab.trace(cutter, inputs), lead.check.regions)
-            if searches and not (
-                spec == GRAPH_SPEC and symptom == "fail" and self._against_source(suspect, lead, outcome)
-            ):
-                builds.locate_in_backend(suspect, symptom, outcome)
-                self.on_found(suspect, outcome)
-            if spec != GRAPH_SPEC:
-                self._as_wished(suspect, lead, outcome)
+        if not (searches or self._has_more_to_do(lead.check)):
+            return
+        suspect = Suspect(lab, spec, contender.plan, cutter, lab.trace(cutter, inputs), lead.check.regions)
+        if lead.check.samples and not regions.is_whole(lead.check):
+            outcome.regions.extend(regions.checked_alone(suspect, lead.check))
+        if searches and spec == GRAPH_SPEC and symptom == "fail" and self._against_source(suspect, lead, outcome):
+            return
+        if searches:
+            builds.locate_in_backend(suspect, symptom, outcome)
+        elif self._wishes.locate and (wrong := [region for region in outcome.regions if region.status == "fail"]):
+            builds.locate_in_backend(
+                suspect, "fail", outcome, [n for n in cutter.live_nodes() if builds.holds(wrong[0], [n])]
+            )
+        if searches or outcome.culprits:
+            self.on_found(suspect, outcome)
+        if spec != GRAPH_SPEC:
+            self._as_wished(suspect, lead, outcome)
+
+    def _has_more_to_do(self, check: Check) -> bool:
+        has_regions = bool(check.regions) and not regions.is_whole(check)
+        return bool(
+            check.samples and (has_regions or self._wishes.layers or self._wishes.dump or self._wishes.reproduce)
+        )
 
     def _as_wished(self, suspect: Suspect, lead: Lead, outcome: Outcome) -> None:
         wishes, nodes = self._wishes, list(suspect.cutter.graph.graph)
@@ -231,7 +258,7 @@ class Inquiry:
             layers.chosen(list(cutter.graph.graph), self._wishes.dump), ours, divergence.theirs
         )
 
-    def _filed(self, check: Check, outcome: Outcome, search: Search) -> Check:
+    def _filed(self, check: Check, outcome: Outcome, search: Search | None) -> Check:
         stem, culprits = self._stems.fresh(check.name.partition(":")[0].rpartition("/")[2]), []
         for number, (culprit, files) in enumerate(outcome.culprits):
             self.files |= {f"repro/{stem}-{number}/{name}": data for name, data in files.items()}

@@ -7,7 +7,7 @@ from convcheck.errors import counted, listing
 from convcheck.graph.model import Node, name_of
 from convcheck.graph.origin import Origin, describe, origin_of
 from convcheck.locate.lab import Finding
-from convcheck.results import Culprit, Layer, Stage
+from convcheck.results import Culprit, Layer, Region, Stage
 
 Files = dict[str, bytes]
 
@@ -21,6 +21,7 @@ class Outcome:
     dumps: Files = field(default_factory=dict)
     reproducers: list[Files] = field(default_factory=list)
     """Those that were asked for by name."""
+    regions: list[Region] = field(default_factory=list)
     message: str = ""
     suspects: Sequence[str] = ()
     is_complete: bool = True

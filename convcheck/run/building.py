@@ -13,7 +13,7 @@ from convcheck.graph import storage
 from convcheck.graph.model import Graph
 from convcheck.graph.plan import Plan, marked
 from convcheck.plugins import Backend, Build, Tuning
-from convcheck.results import Region
+from convcheck.results import Offloading, Region
 from convcheck.run import memory, profiling
 from convcheck.run.backends import make_backend, precision_of
 from convcheck.run.cache import Cache, key_of
@@ -49,6 +49,7 @@ class Facts:
     regions: tuple[Region, ...] = ()
     proves_nothing: str | None = None
     fault: str | None = None
+    partition: Offloading | None = None
 
 
 @dataclass(frozen=True)
@@ -137,11 +138,14 @@ def _build(spec: Spec, order: Order) -> Build:
 def _through_cache(cache: Cache, key: str, backend: Backend, spec: Spec, order: Order) -> Build:
     with tempfile.TemporaryDirectory() as name:
         if cache.fetch(key, folder := Path(name)):
-            return dataclasses.replace(backend.restore(folder), **vars(pickle.loads((folder / _FACTS).read_bytes())))
+            return dataclasses.replace(
+                (backend.in_precision(precision_of(spec)) or backend).restore(folder),
+                **vars(pickle.loads((folder / _FACTS).read_bytes())),
+            )
         prepared = _prepared(spec, order)
         built = prepared.annotated(prepared.backend.keep(prepared.whole(), folder))
         (folder / _FACTS).write_bytes(pickle.dumps(_facts(built)))
-        cache.store(key, folder.iterdir())
+        cache.store(key, filter(Path.is_file, folder.rglob("*")), folder)
         return built
 
 

@@ -1,7 +1,8 @@
 """A partitioned model as files: the host module, each region, and a manifest that ties them together."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -38,7 +39,12 @@ class _Manifest(pydantic.BaseModel):
 
 
 def write_bundle(
-    split: Partition, name: str, accelerator: Accelerator | None, host: Host, folder: Path
+    split: Partition,
+    name: str,
+    accelerator: Accelerator | None,
+    host: Host,
+    folder: Path,
+    naming: Callable[[str], AbstractContextManager[None]],
 ) -> tuple[str, ...]:
     """Without `accelerator` the regions get no engines. Gives the host's notes."""
     (folder / REGIONS).mkdir()
@@ -46,7 +52,8 @@ def write_bundle(
     def region(name: str, part: Graph) -> _Region:
         storage.export(part, folder / (graph := f"{REGIONS}/{name}.onnx"))
         engine = f"{REGIONS}/{name}.engine"
-        is_saved = accelerator is not None and accelerator.save_region(part, folder / engine)
+        with naming(name):
+            is_saved = accelerator is not None and accelerator.save_region(part, folder / engine)
         call = split.host.graph.node(name)
         specs = {spec.name: spec for spec in input_specs(part)}
         return _Region(

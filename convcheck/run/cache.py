@@ -86,7 +86,7 @@ class Cache:
             return False
         try:
             sums = dict(json.loads((entry / _SUMS).read_text()))
-            if sums.keys() != {file.name for file in entry.iterdir()} - {_SUMS}:
+            if sums.keys() != {str(file.relative_to(entry)) for file in entry.rglob("*") if file.is_file()} - {_SUMS}:
                 raise ValueError
             for name, expected in sums.items():
                 _place(entry / name, folder / name)
@@ -98,8 +98,10 @@ class Cache:
             return False
         return True
 
-    def store(self, key: str, files: Iterable[Path]) -> None:
+    def store(self, key: str, files: Iterable[Path], root: Path | None = None) -> None:
+        """Under their paths in `root`, or else under their names."""
         files = list(files)
+        names = {file: str(file.relative_to(root or file.parent)) for file in files}
         if self.root is None or (size := sum(file.stat().st_size for file in files)) > self.most_bytes:
             return
         draft = self.root / f"draft-{uuid.uuid4().hex}"
@@ -108,8 +110,8 @@ class Cache:
             self._make_room(size)
             draft.mkdir()
             for file in files:
-                _place(file, draft / file.name)
-            (draft / _SUMS).write_text(json.dumps({file.name: _checksum(file) for file in files}))
+                _place(file, draft / names[file])
+            (draft / _SUMS).write_text(json.dumps({names[file]: _checksum(file) for file in files}))
             draft.rename(self.root / key)  # It fails if another run has been quicker.
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -126,7 +128,7 @@ class Cache:
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
         for entry in self.root.iterdir() if self.root else ():
             with contextlib.suppress(OSError):
-                yield entry.stat().st_mtime, sum(file.stat().st_size for file in entry.iterdir()), entry
+                yield entry.stat().st_mtime, sum(file.stat().st_size for file in entry.rglob("*")), entry
 
     def _remove(self, entry: Path) -> None:
         with contextlib.suppress(OSError):
@@ -135,6 +137,7 @@ class Cache:
 
 def _place(file: Path, copy: Path) -> None:
     """A copy, not a link: a later write to either must not reach the other."""
+    copy.parent.mkdir(exist_ok=True)
     copy.unlink(missing_ok=True)
     shutil.copyfile(file, copy)
 

@@ -51,7 +51,11 @@ class History:
         old = self.facts
         notes = tuple(dict.fromkeys([*old.notes, *new.notes]))
         self.facts = Facts(
-            notes, old.regions or new.regions, old.proves_nothing or new.proves_nothing, old.fault or new.fault
+            notes,
+            old.regions or new.regions,
+            old.proves_nothing or new.proves_nothing,
+            old.fault or new.fault,
+            old.partition or new.partition,
         )
 
 
@@ -106,6 +110,7 @@ class Contender(ABC):
             "inconclusive",
             simulated=self.simulated,
             regions=history.facts.regions,
+            partition=history.facts.partition,
             latency_ms={"median": 1000 * timings[len(timings) // 2]} if timings else {},
             notes=(*history.facts.notes, *(f"plan: {step}" for step in (self.plan.summary() if self.plan else ()))),
             shapes=tuple(history.shapes),

@@ -64,6 +64,9 @@ def build(
 
 
 def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> Prepared:
+    native = None if precision == "fp32" else backend.in_precision(precision)
+    backend = native or backend
+
     def pinned(graph: Graph) -> Graph:
         return pin(graph, shapes, evaluate_constants) if backend.needs_fixed_shapes else graph
 
@@ -78,13 +81,15 @@ def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision
     lacks = tuple(describe_reasons(lowered.graph, lowered.lacking))
     narrowed = with_precision(lowered.graph, precision)
     graph = narrowed.graph
-    if precision == "tf32" and (native := backend.with_tf32()) is not None:
-        backend = native
+    if native is not None:
+        graph = lowered.graph
     elif precision == "tf32":
         graph = emulate_tf32(graph)
         notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
     graph = graph if precision == "fp32" else pinned(graph)
-    return Prepared(backend, graph, precision, (*narrowed.notes, *notes), lacks, narrowed.beyond_range)
+    return Prepared(
+        backend, graph, precision, (*(() if native else narrowed.notes), *notes), lacks, narrowed.beyond_range
+    )
 
 
 def _as_planned(graph: Graph, pinned: Callable[[Graph], Graph]) -> Graph:

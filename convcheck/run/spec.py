@@ -24,9 +24,8 @@ class Spec:
         return ":".join([f'"{Path(file).resolve()}"', kind, *_split(self.text, ":")[2:]])
 
     def without(self, key: str) -> "Spec":
-        if key not in self.options:
-            return self
-        return parse_spec(":".join(item for item in _split(self.text, ":") if item.partition("=")[0] != key))
+        text = ":".join(item for item in _split(self.text, ":") if item.partition("=")[0] != key)
+        return Spec(text, self.name, {name: value for name, value in self.options.items() if name != key})
 
 
 def parse_specs(text: str) -> list[Spec]:

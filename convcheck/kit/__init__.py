@@ -1,0 +1,1 @@
+"""ONNX's own operator cases, for any backend."""

@@ -1,0 +1,169 @@
+"""A stand-in for TensorRT over ONNX Runtime, each use of which is written down to be held against the real bindings."""
+
+import enum
+import json
+import os
+import re
+import subprocess
+import sys
+import types
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import onnx
+import onnx_ir as ir
+from polygraphy.backend import trt as polygraphy
+from polygraphy.exception import PolygraphyException
+
+from convcheck.graph.model import spec_of
+from support.graphs import plain
+
+DataType = enum.Enum("DataType", "FLOAT HALF BF16 BOOL INT8 UINT8 INT32 INT64")
+TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
+USES = set()
+"""(class, attribute, number of arguments); None for an attribute that is not called."""
+
+
+class Watched:
+    def __getattribute__(self, name):
+        value, kind = object.__getattribute__(self, name), type(self).__name__
+        if name.startswith("_") or not callable(value):
+            USES.update([(kind, name, None)] * (not name.startswith("_")))
+            return value
+        return lambda *arguments: USES.add((kind, name, len(arguments))) or value(*arguments)
+
+    def __setattr__(self, name, value):
+        USES.update([(type(self).__name__, name, None)] * (not name.startswith("_")))
+        object.__setattr__(self, name, value)
+
+    def __init__(self, *arguments):
+        USES.add((type(self).__name__, "__init__", len(arguments)))
+
+
+class Builder(Watched):
+    pass
+
+
+class ParserError(Watched):
+    def __init__(self, place):
+        self._place = place
+
+    def node(self):
+        return self._place
+
+    def desc(self):
+        return "no importer for Sin"
+
+
+class OnnxParser(Watched):
+    """It takes all but Sin."""
+
+    def supports_model_v2(self, model, path):
+        self._kinds = [node.op_type for node in onnx.load(path).graph.node]
+        self.num_subgraphs, self.num_errors = 1, self._kinds.count("Sin")
+        return "Sin" not in self._kinds
+
+    def get_subgraph_nodes(self, number):
+        return [place for place, kind in enumerate(self._kinds) if kind != "Sin"]
+
+    def get_error(self, number):
+        return ParserError(self._kinds.index("Sin"))
+
+
+class ICudaEngine(Watched):
+    def __init__(self, proto):
+        self._proto, graph = proto, ir.from_proto(proto).graph
+        self._ends = {value.name: value for value in [*graph.inputs, *graph.outputs]}
+        self.num_io_tensors = len(self._ends)
+
+    def get_tensor_name(self, number):
+        return list(self._ends)[number]
+
+    def get_tensor_shape(self, name):
+        return [size if isinstance(size, int) else -1 for size in spec_of(self._ends[name]).shape]
+
+    def get_tensor_dtype(self, name):
+        return DataType[self._ends[name].dtype.name]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if self._ends[name].is_graph_input() else TensorIOMode.OUTPUT
+
+
+class Runtime(Watched):
+    def deserialize_cuda_engine(self, data):
+        return ICudaEngine(onnx.load_from_string(data[4:])) if data.startswith(b"ftrt") else None
+
+
+def install(monkeypatch):
+    """Polygraphy's functions keep their real signatures. Gives the stand-ins for them."""
+    module = types.ModuleType("tensorrt")
+    module.__spec__, module.__version__ = sys.modules["polygraphy"].__spec__, "11.4"
+    module.Builder, module.OnnxParser, module.Runtime = Builder, OnnxParser, Runtime
+    module.init_libnvinfer_plugins = lambda *arguments: USES.add(("", "init_libnvinfer_plugins", len(arguments)))
+    monkeypatch.setitem(sys.modules, "tensorrt", module)
+    runner_class = polygraphy.TrtRunner
+
+    def build(network, config):
+        if any(node.op_type == "Cos" for node in network.graph.node):
+            raise PolygraphyException("Invalid Engine")
+        return ICudaEngine(network)
+
+    def start(engine):
+        runner, buffers = create_autospec(runner_class, instance=True), {}
+
+        def infer(feed):
+            runner.activate.assert_called_once()
+            for name, result in plain(ir.from_proto(engine._proto), feed).items():
+                buffers.setdefault((name, result.shape), result)[...] = result  # The real one reuses its buffers too.
+                yield name, buffers[name, result.shape]
+
+        runner.infer.side_effect = lambda feed: dict(infer(feed))
+        return runner
+
+    effects = {
+        "network_from_onnx_path": lambda path, **_: onnx.load(path),
+        "engine_from_network": build,
+        "CreateConfig": None,
+        "create_network": lambda **_: (None, None),
+        "get_trt_logger": None,
+        "bytes_from_engine": lambda engine: b"ftrt" + engine._proto.SerializeToString(),
+    }
+    stand_ins = {
+        name: create_autospec(getattr(polygraphy, name), side_effect=effect) for name, effect in effects.items()
+    }
+    for name, stand_in in {**stand_ins, "TrtRunner": start}.items():
+        monkeypatch.setattr(polygraphy, name, stand_in)
+    return stand_ins
+
+
+DUMP = """
+import json, tensorrt_bindings as trt
+def docs(holder):
+    return {name: str(getattr(holder, name).__doc__) for name in dir(holder) if hasattr(holder, name)}
+print(json.dumps({"": docs(trt), **{name: docs(kind) for name, kind in vars(trt).items() if isinstance(kind, type)}}))
+"""
+
+
+def real_bindings(version, folder):
+    """Each class's attributes with their docstrings. The bindings import once empty libraries stand in for TensorRT's."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
+    subprocess.run([*install, f"tensorrt-cu13-bindings=={version}.*"], check=True)
+    for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+        name = Path(folder, f"lib{library}.so.{version.partition('.')[0]}")
+        subprocess.run(["cc", "-shared", "-x", "c", "/dev/null", "-o", name], check=True)
+    environment = os.environ | {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder)}
+    lazily = "import os, sys; sys.setdlopenflags(os.RTLD_LAZY)"
+    return json.loads(
+        subprocess.run(
+            [sys.executable, "-c", lazily + DUMP], env=environment, check=True, stdout=subprocess.PIPE
+        ).stdout
+    )
+
+
+def takes(docstring, count):
+    """Whether one of the signatures in a pybind11 docstring takes so many arguments."""
+    for arguments in re.findall(r"\w+\((.*)\) ->", docstring):
+        own = [a for a in re.split(r", (?=\w+: )", arguments) if a and not a.startswith("self:")]
+        if sum(" = " not in argument for argument in own) <= count <= len(own):
+            return True
+    return False
