@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-long system-packages lint
 
 demo: .venv/installed
 	$(BIN)/python examples/make_model.py demo/model.pt
 	$(BIN)/convcheck compare demo/model.pt --backends relax,torch,onnxruntime,tensorrt:simulate
 
-test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 -q
+test: .venv/installed-dev system-packages
+	$(BIN)/python -m pytest -n 2 -q -m "not long"
+
+test-long: .venv/installed-dev system-packages
+	$(BIN)/python -m pytest -n 2 -q -m long
+
+# The tests open reports in Chromium, and run OpenCL kernels on PoCL.
+system-packages:
+	@if ! command -v chromium >/dev/null || ! ls /etc/OpenCL/vendors/*.icd >/dev/null 2>&1; then \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium pocl-opencl-icd g++ binutils; \
+	fi
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ def as_script(block: str) -> str:
     for line in block.splitlines():
         command, _, comment = line.partition("  #")
         announced = re.search(r"exits (\d)", comment)
-        if command.strip() != "make test":  # .ci/run calls that itself.
+        if not command.startswith("make test"):  # .ci/run calls those itself.
             lines.append(f"{command} || test $? = {announced[1]}" if announced else command)
     return "\n".join(lines)
 

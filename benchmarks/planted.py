@@ -26,7 +26,7 @@ def inexact_result(node: Node, random: np.random.Generator) -> bool:
     return True
 
 
-FAULTS = {"result": inexact_result, **{name.replace(" ", "-"): mutation for name, mutation in MUTATIONS.items()}}
+FAULTS = {name.replace(" ", "-"): mutation for name, mutation in ({"result": inexact_result} | MUTATIONS).items()}
 
 
 @dataclass(frozen=True)

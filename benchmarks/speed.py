@@ -97,7 +97,7 @@ def latency() -> None:
 
     mobilenet, sentence = torchvision.models.mobilenet_v2().train(), minilm(length=128)
     for layer in mobilenet.modules():
-        layer.momentum = None  # type: ignore[assignment]
+        layer.momentum = None
     mobilenet(torch.from_numpy(np.concatenate(photographs(4))))
     models = {
         "ResNet-50": (_exported(resnet(50), "resnet50.onnx"), None),
@@ -115,7 +115,8 @@ def cold() -> None:
         subprocess.run([sys.executable, "-c", _PLAIN, str(_PLAIN_SAMPLES)], check=True, capture_output=True).stdout
     )
     print(
-        f"a plain script's time over a cold compare's, {_SAMPLES:,} samples: {plain / ours:.1f} ({plain:.0f} s, {ours:.0f} s)"
+        f"a plain script's time over a cold compare's, {_SAMPLES:,} samples: "
+        f"{plain / ours:.1f} ({plain:.0f} s, {ours:.0f} s)"
     )
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from convcheck.commands.inspect import inspect
     from convcheck.commands.record import record
     from convcheck.commands.repair import repair
+    from convcheck.commands.report import report
+    from convcheck.commands.suite import suite
     from convcheck.commands.tune import tune
     from convcheck.errors import ConvcheckError, ConversionError, UsageError
     from convcheck.results import Check, Output, Report
@@ -38,6 +40,8 @@ __all__ = [
     "load_bundle",
     "record",
     "repair",
+    "report",
+    "suite",
     "tune",
 ]
 
@@ -59,6 +63,8 @@ _HOMES = {
     "load_bundle": "run.bundle",
     "record": "commands.record",
     "repair": "commands.repair",
+    "report": "commands.report",
+    "suite": "commands.suite",
     "tune": "commands.tune",
 }
 

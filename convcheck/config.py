@@ -92,7 +92,7 @@ def read_config(path: Path) -> Config:
         config = Config.model_validate(document)
     except pydantic.ValidationError as error:
         keys, rule = _first_fault(error)
-        raise UsageError(f"{path}, line {_line_of(keys, text)}: '{'.'.join(keys)}' {rule}.") from error
+        raise UsageError(f"{path}, line {line_of(keys, text)}: '{'.'.join(keys)}' {rule}.") from error
     labels = config.images.labels
     return config.model_copy(update={"images": override(config.images, {"labels": labels and path.parent / labels})})
 
@@ -131,9 +131,14 @@ def _first_fault(error: pydantic.ValidationError) -> tuple[list[str], str]:
     return keys, f"cannot be {fault['input']!r}. {fault['msg'].replace('Input', 'It', 1)}{hint}"
 
 
-def _line_of(keys: list[str], text: str) -> int:
-    """Each key is looked for from the line of the one before it."""
-    lines, at = text.splitlines(), 0
+def line_of(keys: list[str], text: str, skipped: int = 0) -> int:
+    """Each key is looked for from the line of the one before it, after `skipped` tables of an array."""
+    lines = text.splitlines()
+    at = (
+        [n for n, line in enumerate(lines) if line.lstrip().startswith("[[")][: skipped + 1][-1]
+        if skipped and "[[" in text
+        else 0
+    )
     for key in keys:
         found = (
             n for n in range(at, len(lines)) if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", lines[n].partition("#")[0])

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import uuid
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +14,9 @@ import pydantic
 
 from convcheck.errors import UsageError, suggestion
 
+LARGEST_EXPANSION = 1 << 31
+"""Bytes that any archive may expand to."""
+_LARGEST_RATIO = 200
 _M = TypeVar("_M", bound=pydantic.BaseModel)
 
 
@@ -25,8 +29,24 @@ def require_readable(path: Path, what: str) -> None:
             raise UsageError(f"{what} {path} does not exist.{remedy}")
         if path.is_file() and not first_bytes(path, 1):
             raise UsageError(f"{what} {path} is empty. Save or download it again.")
+        require_modest_archive(path)
     except OSError as error:
         raise UsageError(f"cannot read {what} {path}: {error.strerror}. Check the path.") from error
+
+
+def require_modest_archive(path: Path) -> None:
+    """Weights and data hardly shrink, so a zip file that expands so far is broken or hostile."""
+    if path.is_file() and first_bytes(path, 2) == b"PK":
+        with (
+            contextlib.suppress(zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError),
+            zipfile.ZipFile(path) as archive,
+        ):
+            size = sum(member.file_size for member in archive.infolist())
+            if size > max(LARGEST_EXPANSION, _LARGEST_RATIO * path.stat().st_size):
+                raise UsageError(
+                    f"{path} expands to {size / 1e9:,.1f} GB, over {_LARGEST_RATIO} times its size, "
+                    "which is the limit. If it is sound, save it without compression."
+                )
 
 
 def first_bytes(path: Path, count: int) -> bytes:

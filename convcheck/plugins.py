@@ -210,7 +210,7 @@ class Engine:
         return None
 
     def in_precision(self, precision: str) -> Self | None:
-        """Itself set to compute a float32 graph in that precision, if it has such a switch. Otherwise a pass does it."""
+        """Itself set to compute a float32 graph in that precision, if it has such a switch. If not, a pass does it."""
         return None
 
     def reproducer(self) -> str | None:

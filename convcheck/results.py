@@ -4,17 +4,21 @@ import dataclasses
 import json
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from convcheck.errors import Status, listing
+from convcheck.errors import Status, counted, listing
 from convcheck.files import save_files
 from convcheck.run import registry
 
 SCHEMA = 1
 GRAPH_CHECK = "graph"
 LOG_NAME = "convcheck.log"
+UNSAVED = ("log", "files", "folder", "baseline")
+"""The fields of a report that are no part of its JSON."""
+_PAGES = {"report.html": "html", "report.md": "markdown", "junit.xml": "junit"}
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Stage = Literal["translation", "passes", "lowering", "schedules", "backend", "region", "host", "precision", "port"]
@@ -26,8 +30,9 @@ class Element:
 
     sample: str
     index: tuple[int, ...]
-    got: float
-    reference: float
+    got: float | None
+    """In a report that was read back, None stands for any figure that is not finite."""
+    reference: float | None
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,23 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Exhibit:
+    """One of the worst samples. The pictures are PNG files in base64."""
+
+    sample: str
+    output: str
+    z: float | None
+    picture: str | None
+    difference: str | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: str
+    worse: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """All calls of one kernel or region in one run."""
 
@@ -166,16 +188,17 @@ class Check:
     outputs: tuple[Output, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     regions: tuple[Region, ...] = ()
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, int | float] = field(default_factory=dict)
     changed: tuple[Change, ...] = ()
     """The first 100."""
-    latency_ms: dict[str, float] = field(default_factory=dict)
+    latency_ms: dict[str, int | float] = field(default_factory=dict)
     """Taken while other checks ran: a rough guide, not a benchmark."""
     notes: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
     """The input shapes that it was built for, where it is built once for each."""
     durations_s: dict[str, float] = field(default_factory=dict)
     search: Search | None = None
+    exhibits: tuple[Exhibit, ...] = ()
     partition: Offloading | None = None
     layers: tuple[Layer, ...] = ()
     profile: tuple[Kernel, ...] = ()
@@ -200,6 +223,9 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     written: tuple[str, ...] = ()
     """The files and folders that `convert` wrote."""
+    command: str = ""
+    """What repeats the run."""
+    baseline: Baseline | None = None
     log: str = field(default="", repr=False, compare=False)
     """The end of what the frameworks printed. It is saved beside the JSON, not in it."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
@@ -226,7 +252,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        return {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]
+        return _EXIT_CODES[self.verdict] if self.baseline is None else int(bool(self.baseline.worse))
 
     @property
     def headline(self) -> str:
@@ -247,16 +273,72 @@ class Report:
 
     def to_json(self) -> str:
         body = dataclasses.asdict(dataclasses.replace(self, files={}))
-        del body["log"], body["files"], body["folder"]
+        body = {key: value for key, value in body.items() if key not in UNSAVED}
         head = {"schema": SCHEMA, "verdict": self.verdict, "reference_metrics": self.reference_metrics}
         return json.dumps(_strict(head | body), indent=1) + "\n"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `report.json`, `report.html` the log and any reproducers into `folder`."""
-        pages = {LOG_NAME: self.log, "report.html": registry.renderer("html")(self), "report.json": self.to_json()}
-        save_files(Path(folder), {**self.files, **pages})
+        """Write `report.json` last, after its pages, the log and any reproducers."""
+        save_files(Path(folder), {**self.files, LOG_NAME: self.log, **self._pages(), "report.json": self.to_json()})
+
+    def save_pages(self, folder: str | os.PathLike[str]) -> None:
+        save_files(Path(folder), self._pages())
+
+    def _pages(self) -> dict[str, str]:
+        return {name: registry.renderer(kind)(self) for name, kind in _PAGES.items()}
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One model of a suite."""
+
+    name: str
+    folder: str
+    report: Report | None = field(default=None, compare=False)
+    error: str = ""
+    """Why it has no report."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.report.verdict if self.report else "incomplete"
+
+
+@dataclass(frozen=True)
+class Suite:
+    path: str
+    entries: tuple[Entry, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {entry.verdict for entry in self.entries}
+        return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "incomplete"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.verdict]
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(entry.verdict for entry in self.entries)
+        words: dict[Verdict, str] = {"fail": "failed", "incomplete": "not fully checked", "pass": "passed"}
+        return ", ".join(
+            f"{counted(counts[verdict], 'model')} {word}" for verdict, word in words.items() if counts[verdict]
+        )
+
+    def to_json(self) -> str:
+        models = [
+            {"name": e.name, "folder": e.folder, "verdict": e.verdict, "error": e.error}
+            | {"checks": {check.name: check.status for check in (e.report.checks if e.report else ())}}
+            for e in self.entries
+        ]
+        return json.dumps({"schema": SCHEMA, "verdict": self.verdict, "models": models}, indent=1) + "\n"
+
+
+_EXIT_CODES = {"pass": 0, "fail": 1, "incomplete": 3}
 _OUTCOMES: dict[Status, str] = {
     "fail": "failed",
     "crashed": "crashed",

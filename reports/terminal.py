@@ -1,7 +1,6 @@
 """The report as a compact table, plain or in colour. Lines are left for the terminal to wrap."""
 
 import io
-from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -11,10 +10,10 @@ from convcheck.errors import counted, listing
 from convcheck.results import Check, Report
 from convcheck.text import printable
 
-from .figures import ACCURACY_COLUMNS, COLUMNS, LAYER_COLUMNS, accuracy_rows, figures_of, layer_row, stage_of, status_of
+from .figures import ACCURACY_COLUMNS, COLUMNS, LAYER_COLUMNS, accuracy_rows, figures_of, findings, layer_row, status_of
 
 _COLOURS = {"pass": "green", "fail": "red"}
-_OUTPUTS_SHOWN = _CULPRITS_SHOWN = 8
+_OUTPUTS_SHOWN = 8
 _LAYERS_SHOWN = 20
 
 
@@ -61,6 +60,8 @@ def _rows(check: Check) -> list[list[Text]]:
 
 def _layers(check: Check) -> list[Text]:
     """A long table is cut down to the nodes that add most. The report's files hold all."""
+    if not any(layer.local_z is not None or layer.pairing for layer in check.layers):  # They were not asked for.
+        return []
     worst = sorted(check.layers, key=lambda layer: -(layer.local_z or 0))[:_LAYERS_SHOWN]
     rows = [list(map(_text, layer_row(layer))) for layer in check.layers if layer in worst]
     more = [_text(f"and {len(check.layers) - len(rows):,} more in the report", "dim")] * (len(rows) < len(check.layers))
@@ -68,19 +69,19 @@ def _layers(check: Check) -> list[Text]:
 
 
 def _culprits(report: Report) -> list[Text]:
-    lines = []
-    for check in report.checks:
-        said = [
-            f"{culprit.message}. {stage_of(culprit)}"
-            + (f"Reproducer: {Path(report.folder, culprit.reproducer)}" if culprit.reproducer else "")
-            for culprit in check.culprits[:_CULPRITS_SHOWN]
-        ]
-        said += [f"and {counted(len(check.culprits) - len(said), 'more culprit')} in the report"] * (
-            len(check.culprits) > len(said)
-        )
-        said += [check.search.message] if check.search and check.search.message else []
-        lines += [_text(f"{check.name}: ", "bold red") + _text(line.strip()) for line in said]
-    return lines
+    lines = [
+        _text(f"{check.name}: ", "bold red") + _text(line)
+        for check in report.checks
+        for line in findings(check, report)
+    ]
+    if (baseline := report.baseline) is None:
+        return lines
+    title = (
+        _text(f"Worse than {baseline.path}:", "bold red")
+        if baseline.worse
+        else _text(f"Nothing is worse than in {baseline.path}.", "bold green")
+    )
+    return [*lines, Text(), title, *(_text(f"  {line}") for line in baseline.worse)]
 
 
 def _accuracy(report: Report) -> list[Text]:

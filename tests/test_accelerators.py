@@ -14,7 +14,8 @@ from support.graphs import build_here, normal, plain
 
 TOY = f"{Path(__file__).parents[1] / 'examples' / 'accelerator.py'}:Toy"
 LAYERS = """(float[4, 8] x) => (y) {
-    a = MatMul(x, w)  b = LeakyRelu <alpha = 0.3> (a)  c = Tanh(b)  d = MatMul(c, w)  e = Sin(d)  f = Relu(e)  y = Neg(f) }"""
+    a = MatMul(x, w)  b = LeakyRelu <alpha = 0.3> (a)  c = Tanh(b)  d = MatMul(c, w)
+    e = Sin(d)  f = Relu(e)  y = Neg(f) }"""
 
 
 def test_the_report_shows_the_partition_and_each_region_alone(cli):
@@ -50,7 +51,8 @@ def test_a_small_region_and_what_openvino_cannot_convert_stay_on_the_host():
 
 
 def test_openvinos_telemetry_is_never_imported():
-    script = "import sys, convcheck.backends.openvino.engine; assert not any(v for k, v in sys.modules.items() if 'telemetry' in k)"
+    script = "import sys, convcheck.backends.openvino.engine\n"
+    script += "assert not any(v for k, v in sys.modules.items() if 'telemetry' in k)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

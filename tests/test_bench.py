@@ -11,7 +11,8 @@ from support import graphs
 from support.command import UNRULY
 
 NETWORK = """(float[n, 4, 8, 8] x) => (y) {
-    a = Conv <pads = [1, 1, 1, 1]> (x, w)  r = Relu(a)  b = Conv <pads = [1, 1, 1, 1]> (r, w)  s = Relu(b)  y = Softmax(s) }"""
+    a = Conv <pads = [1, 1, 1, 1]> (x, w)  r = Relu(a)  b = Conv <pads = [1, 1, 1, 1]> (r, w)
+    s = Relu(b)  y = Softmax(s) }"""
 
 
 def test_figures():

@@ -18,7 +18,8 @@ from support import graphs
 from support.graphs import build_here, normal, plain
 
 NETWORK = """(float[n, 2, 8, 8] x) => (float[n, 4] y, float[n, 3, 3, 3] map) {
-    a = Conv <pads = [1, 1, 1, 1]> (x, w, b)  r = Relu(a)  map = MaxPool <kernel_shape = [2, 2], strides = [2, 2], dilations = [2, 2]> (r)
+    a = Conv <pads = [1, 1, 1, 1]> (x, w, b)  r = Relu(a)
+    map = MaxPool <kernel_shape = [2, 2], strides = [2, 2], dilations = [2, 2]> (r)
     f = Flatten(map)  s = Mul(f, third)  y = Gemm <transB = 1> (s, v)
 }"""
 WEIGHTS = {"w": (3, 2, 3, 3), "b": (3,), "v": (4, 27), "third": np.float32(1 / 3)}
@@ -30,7 +31,8 @@ def network(text=NETWORK):
 
 def run_alone(script):
     """In OUT, where importing convcheck fails."""
-    guard = "import sys; sys.path.append('.'); sys.modules['convcheck'] = None; import numpy as np; x = np.load('../x.npy')\n"
+    guard = "import sys; sys.path.append('.'); sys.modules['convcheck'] = None\n"
+    guard += "import numpy as np; x = np.load('../x.npy')\n"
     subprocess.run([sys.executable, "-c", guard + script], cwd="convcheck-out", check=True, capture_output=True)
     return np.load("convcheck-out/y.npy")
 
@@ -117,7 +119,8 @@ def test_torch_source_has_the_layers_trains_alike_and_is_the_same_each_time():
 
 def test_shape_arithmetic_becomes_python():
     text = """(float[rows, length, 4] x) => (y) {
-        s = Shape(x)  n = Gather(s, zero)  first = Unsqueeze(n, axes)  shape = Concat <axis = 0> (first, rest)  y = Reshape(x, shape)
+        s = Shape(x)  n = Gather(s, zero)  first = Unsqueeze(n, axes)
+        shape = Concat <axis = 0> (first, rest)  y = Reshape(x, shape)
     }"""
     graph = graphs.graph(text, zero=np.array(0), axes=np.array([0]), rest=np.array([-1]))
     assert "return x.reshape(x.shape[0], -1)" in write_source(graph).text

@@ -133,10 +133,10 @@ def test_a_port_is_followed_to_where_it_first_diverges():
 
 def test_a_wrong_translation_of_a_keras_model_names_the_layer(monkeypatch):
     import keras
-    from tf2onnx.constants import ONNX_DOMAIN
+    import tf2onnx.tfonnx  # noqa: F401
     from tf2onnx.handler import tf_op
 
-    handlers = tf_op.get_opsets()[ONNX_DOMAIN]
+    handlers = tf_op.get_opsets()[""]
     for table in (table for table in handlers if "Softsign" in table):
         monkeypatch.setitem(table, "Softsign", (table["Softsign"][0], "Tanh", {}))
     layers = [keras.layers.Dense(4), keras.layers.Activation("softsign", name="squash"), keras.layers.Dense(2)]

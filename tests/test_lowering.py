@@ -5,7 +5,6 @@ import pytest
 
 from convcheck.errors import Unsupported
 from convcheck.graph.lower import lower
-from convcheck.graph.lowering import loops
 from convcheck.graph.model import all_nodes
 from convcheck.graph.origin import origin_of
 from convcheck.graph.pin import pin
@@ -69,10 +68,9 @@ def test_all_that_is_still_lacking_is_listed_at_once():
         build_here("relax", graphs.graph(text), {"x": normal(3, 3)})
 
 
-def test_a_loop_too_long_to_unroll_is_refused(monkeypatch):
-    monkeypatch.setattr(loops, "MOST_NODES", 100)
+def test_a_loop_too_long_to_unroll_is_refused():
     graph = graphs.graph(f"(float[4, 2, 3] x) => (y) {{ {LOOP} }}", trips=np.array(10**12))
-    with pytest.raises(Unsupported, match="Loop 'n0'"):
+    with pytest.raises(Unsupported, match=r"Loop 'n0'.*over 50,000 nodes"):
         build_here("relax", graph, {"x": normal(4, 2, 3)})
 
 

@@ -9,7 +9,7 @@ from studied import resnet
 
 from support.boards import serving
 
-pytestmark = pytest.mark.pretrained
+pytestmark = pytest.mark.long
 
 BACKENDS = "relax,torch,onnxruntime,tensorrt:simulate"
 

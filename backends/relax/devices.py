@@ -1,4 +1,4 @@
-"""Kernels for GPUs and other devices, by TVM's own rules, and the list of launches that runs them without its runtime."""
+"""Kernels for GPUs and other devices, by TVM's own rules, and the launches that run them without its runtime."""
 
 import math
 from typing import Any

@@ -51,7 +51,8 @@ def _require_device(kind: str) -> None:
     if kind == "opencl" and not has_runtime(kind):
         if importlib.util.find_spec("pyopencl") is None:
             raise Unavailable(
-                'this TVM has no OpenCL runtime, and pyopencl is not installed. Run pip install ".[opencl]" in the convcheck checkout'
+                "this TVM has no OpenCL runtime, and pyopencl is not installed. "
+                'Run pip install ".[opencl]" in the convcheck checkout'
             )
         from .launcher import open_context
 
@@ -63,7 +64,8 @@ def _require_device(kind: str) -> None:
             ) from error
     elif not has_runtime(kind):
         raise Unavailable(
-            f"this TVM has no {kind} runtime, or its driver is missing. Install the driver, and a TVM that is built with {kind}"
+            f"this TVM has no {kind} runtime, or its driver is missing. "
+            f"Install the driver, and a TVM that is built with {kind}"
         )
     elif not tvm.device(kind).exist:
         raise Unavailable(f"no {kind} device was found. Check its driver")

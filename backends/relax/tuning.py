@@ -114,7 +114,7 @@ def tune(
             database=database,
             measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],
         )
-    winners = {}
+    winners: dict[str, Any] = {}
     for name in chosen:
         for key, trace in best_of(folder, own[name], target, database).items():
             rules, found = _race(by_rules[name].run, _Timed(_replayed(own[name], trace), target).run)

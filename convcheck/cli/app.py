@@ -25,12 +25,14 @@ def _command(*groups: Callable[..., None]) -> Callable[[_Command], _Command]:
     """Enter a command with its own parameters and those of the groups, which it gets as the library's arguments."""
 
     def enter(function: _Command) -> _Command:
-        def run(**parsed: Any) -> int | None:
-            return function(**flags.as_arguments(parsed))
+        def run(context: typer.Context, **parsed: Any) -> int | None:
+            return function(
+                **flags.as_arguments(parsed), **({"command": context.obj} if flags.judging in groups else {})
+            )
 
         parameters = [
             parameter.replace(kind=parameter.KEYWORD_ONLY)
-            for holder in (function, *groups)
+            for holder in (run, function, *groups)
             for parameter in reflection.signature(holder).parameters.values()
             if parameter.kind != parameter.VAR_KEYWORD
         ]
@@ -75,7 +77,8 @@ def compare(
     precision: Annotated[
         str | None, Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
+    resume: flags.Resume = False,
+    cluster: flags.Cluster = None,
     **shared: Any,
 ) -> int:
     """Run a model and its conversions on the same data, and judge their outputs.
@@ -84,7 +87,7 @@ def compare(
     """
     from convcheck.cli.screen import show_report, showing_progress
 
-    own: dict[str, Any] = {"map": flags.as_map(map), "precision": precision, "resume": resume}
+    own: dict[str, Any] = {"map": flags.as_map(map), "precision": precision, "resume": resume, "cluster": cluster}
     with showing_progress() as progress:
         report = convcheck.compare(model, backends=backends, against=against, progress=progress, **shared | own)
     return show_report(report, shared["out"])
@@ -198,6 +201,40 @@ def inspect(model: flags.Model, backends: flags.Backends = None, **shared: Any) 
         progress(f"inspecting {model}")
         inspection = convcheck.inspect(model, backends, **shared)
     show_inspection(inspection)
+
+
+@_command()
+def report(
+    path: Annotated[Path, typer.Argument(metavar="REPORT.json", show_default=False)],
+    baseline: Annotated[
+        Path | None, Option(metavar="OLD.json", help="Show what is worse than there, and exit 1 if any is.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where its pages go; by default, beside it.")] = None,
+) -> int:
+    """Render a saved run again, or compare it with an earlier one."""
+    from convcheck.cli.screen import show_report
+
+    folder = out or (path if path.is_dir() else path.parent)
+    return show_report(convcheck.report(path, baseline, out=folder), folder)
+
+
+@_command(flags.writing)
+def suite(
+    path: Annotated[Path, typer.Argument(metavar="SUITE.toml", show_default=False)],
+    resume: flags.Resume = False,
+    cluster: flags.Cluster = None,
+    trust_code: Annotated[bool, Option("--trust-code", help="Let the model files run code while they load.")] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Reuse nothing from earlier runs, and keep nothing.")] = False,
+    **shared: Any,
+) -> int:
+    """Compare many models, as a TOML file lists them, into one index page."""
+    from convcheck.cli.screen import show_suite, showing_progress
+
+    with showing_progress() as progress:
+        result = convcheck.suite(
+            path, resume=resume, cluster=cluster, trust_code=trust_code, progress=progress, **shared
+        )
+    return show_suite(result, shared["out"])
 
 
 @_command(flags.timing)

@@ -74,7 +74,8 @@ def show_tuning(tuning: Tuning, backend: str) -> int:
     folder = str(tuning.folder)
     spec = f'{backend}:tuning="{folder}"' if set(folder) & set(":,+") else f"{backend}:tuning={folder}"
     print(
-        f"{counted(tuning.trials, 'trial')}, {tuning.total_trials:,} in all. Of {counted(tuning.kernels, 'kernel')}, {tuning.improved} beat the rules."
+        f"{counted(tuning.trials, 'trial')}, {tuning.total_trials:,} in all. "
+        f"Of {counted(tuning.kernels, 'kernel')}, {tuning.improved} beat the rules."
     )
     print(f"The model takes {_number(tuning.tuned_ms)} ms, against {_number(tuning.rules_ms)} ms by the rules alone.")
     print(printable(f"To apply it: --backends {shlex.quote(spec)}. Run tune again to go on."))

@@ -22,6 +22,8 @@ Backends = Annotated[
     list[str] | None,
     Option(metavar="SPEC,…", help="Backends, as name[:key=value|:flag]. `convcheck doctor` lists them."),
 ]
+Resume = Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS|local", help="Run on a Ray cluster.")]
 
 
 def feeding(

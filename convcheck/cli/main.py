@@ -1,5 +1,6 @@
 """The entry point: arguments to a command, and errors to exit statuses."""
 
+import shlex
 import signal
 import sys
 import traceback
@@ -25,7 +26,8 @@ def run(arguments: list[str]) -> int:
     from convcheck.cli.app import app
 
     try:
-        status: int | None = app(arguments or ["--help"], prog_name="convcheck", standalone_mode=False)
+        typed = shlex.join(["convcheck", *arguments])
+        status: int | None = app(arguments or ["--help"], prog_name="convcheck", standalone_mode=False, obj=typed)
     except UsageError as error:
         return _refuse(str(error))
     except CheckStopped as error:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from convcheck.commands.inspect import Inspection
     from convcheck.commands.record import Recording
     from convcheck.commands.repair import Repair
-    from convcheck.results import Report
+    from convcheck.results import Report, Suite
 
 _QUIET_SECONDS = 3.0
 _WIDTH_OF_A_PIPE = 200
@@ -42,7 +42,7 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
         nonlocal last
         # Loading is the first thing that can go wrong, and an error should stand alone.
         stage = step.split()[0]
-        if stage in ("building", "locating", "timing", "tuning") or (
+        if stage in ("building", "locating", "timing", "tuning", "checking") or (
             stage in ("comparing", "recording") and time.monotonic() - last > _QUIET_SECONDS
         ):
             print(printable(step), file=sys.stderr, flush=True)
@@ -58,9 +58,7 @@ def show_report(report: "Report", out: Path) -> int:
     if report.written:
         warning = "" if report.passed else ", which did NOT pass"
         console.print(text_of(f"Written to {out}: {', '.join(report.written)}{warning}"), soft_wrap=True)
-    console.print(
-        text_of(f"Report: {out / 'report.html'}, with report.json and the log beside it", "dim"), soft_wrap=True
-    )
+    console.print(text_of(f"Report: {out / 'report.html'}, with its other forms beside it", "dim"), soft_wrap=True)
     return report.exit_code
 
 
@@ -80,6 +78,23 @@ def show_repair(repair: "Repair", out: Path) -> int:
     for step in steps:
         print(printable(f"  {step}"))
     return status
+
+
+def show_suite(suite: "Suite", out: Path) -> int:
+    colours = {"pass": "green", "fail": "red", "incomplete": "yellow"}
+    print_grid(
+        [
+            [
+                text_of(e.name, "bold"),
+                text_of(e.verdict, colours[e.verdict]),
+                text_of(e.report.headline if e.report else e.error),
+            ]
+            for e in suite.entries
+        ]
+    )
+    print(f"\n{suite.verdict.upper()}: {suite.headline}")
+    print(printable(f"Index: {out / 'index.html'}, with suite.json and junit.xml beside it"))
+    return suite.exit_code
 
 
 def show_recording(recording: "Recording") -> None:

@@ -135,10 +135,12 @@ def bench(
     wishes = _Wishes(Protocol(warmup, repeats, min_time, end_to_end), fill, per_op or counters, counters)
     specs = _in_precisions(options.specs_of_backends(backends or DEFAULT_BACKENDS), options.names_of(precisions))
     given: Judging = {**arguments, "samples": arguments.get("samples") or _SAMPLES, "locate": False}
+    sizes: list[int | None] = [*_sizes(batch_sizes)] or [arguments.get("batch_size")]
+    variants: list[Judging] = [{**given, "batch_size": size} for size in sizes]
     jobs = [
-        options.job_of(model, data, {**given, "batch_size": size})
+        options.job_of(model, data, variant)
         for model in (models if isinstance(models, list | tuple) else [models])
-        for size in _sizes(batch_sizes) or [arguments.get("batch_size")]
+        for variant in variants
     ]
     rows, reports, files, stems = list[Row](), list[Report](), dict[str, bytes](), Names()
     for job in jobs:
@@ -184,7 +186,8 @@ class _Run:
         self._batch = next((len(x) for x in self._inputs.values() if x.ndim), 1)
         if job.feeding.batch_size not in (None, self._batch):
             raise UsageError(
-                f"{job.model.label} was fed a batch of {self._batch}, not {job.feeding.batch_size}. Give more rows, or another --batch-size."
+                f"{job.model.label} was fed a batch of {self._batch}, not {job.feeding.batch_size}. "
+                "Give more rows, or another --batch-size."
             )
 
     def rows(self, files: dict[str, bytes], stems: Names) -> Iterator[Row]:

@@ -1,10 +1,13 @@
 """`compare` and `assert_equivalent`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
+from convcheck.cluster.joining import joined
+from convcheck.cluster.shards import Shards
 from convcheck.commands import lineup, options
 from convcheck.commands.options import Judging, Location
 from convcheck.commands.session import Session
@@ -12,6 +15,7 @@ from convcheck.errors import UsageError
 from convcheck.files import make_folder
 from convcheck.results import Report
 from convcheck.run.comparison import Progress
+from convcheck.run.contenders import BackendContender
 from convcheck.run.crew import Crew
 
 DEFAULT_BACKENDS = ("relax", "torch")
@@ -27,6 +31,7 @@ def compare(
     precision: str | None = None,
     out: Location | None = None,
     resume: bool = False,
+    cluster: str | None = None,
     progress: Progress | None = None,
     **arguments: Unpack[Judging],
 ) -> Report:
@@ -44,8 +49,15 @@ def compare(
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))
-    with Crew(job.timeout) as crew:
-        session = Session(crew, job, contenders, renamed, progress)
+    with contextlib.ExitStack() as stack:
+        shards = None
+        if cluster is not None:
+            remote = [contender for contender in contenders if isinstance(contender, BackendContender)]
+            if any(contender.backend.exclusive for contender in remote):
+                raise UsageError("a remote board serves one machine at a time. Leave --cluster out.")
+            shards = Shards(stack.enter_context(joined(cluster)), job.model, remote, job.timeout, job.cache)
+            stack.callback(shards.close)
+        session = Session(stack.enter_context(Crew(job.timeout)), job, contenders, renamed, progress, shards)
         report = session.finish(folder, resume)
     if folder is not None:
         report = dataclasses.replace(report, folder=str(folder))

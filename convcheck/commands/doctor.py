@@ -25,6 +25,7 @@ probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(prod
 _EXTRAS = {
     "TensorFlow's models": (("tf2onnx", "keras", "ai-edge-litert"), 'pip install ".[tensorflow]"'),
     "remote boards": (("apache-tvm",), "pip install ."),
+    "--cluster": (("ray",), 'pip install ".[cluster]"'),
     "tune": (("xgboost-cpu",), 'pip install ".[tune]"'),
 }
 

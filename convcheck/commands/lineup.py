@@ -57,7 +57,11 @@ def line_up(
 
 def _family(spec: Spec) -> object:
     """A plan also serves its backend's float32 companion, and its simulation."""
-    return make_backend(spec.without("simulate"))
+    return (
+        spec.absolute().partition(":")[0],
+        spec.name.rpartition(":")[2],
+        spec.without("simulate").without(PRECISION).options,
+    )
 
 
 def _with_companions(specs: Sequence[Spec]) -> list[Spec]:

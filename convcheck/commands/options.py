@@ -45,6 +45,8 @@ class Shared(TypedDict, total=False):
     trust_code: bool
     timeout: float
     cache: bool
+    command: str
+    """For the report: what repeats the run."""
     training: bool
     signature: str | None
     outputs: str | Iterable[str] | None
@@ -76,6 +78,9 @@ class Job:
     wishes: Wishes
     plan: Plan | None
     cache: Cache
+    command: str
+    arguments: tuple[str, ...]
+    """As they are written in a call."""
 
     def spec(self, spec: Spec) -> Spec:
         """With a target that the config describes spelled out."""
@@ -120,7 +125,13 @@ def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> J
         wishes,
         plan,
         Cache.of(shared.get("cache", True)),
+        shared.get("command", ""),
+        tuple(f"{key}={_spelled(value)}" for key, value in shared.items() if value is not None),
     )
+
+
+def _spelled(value: object) -> str:
+    return "plan" if isinstance(value, Plan) else repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _path(location: Location | None) -> Path | None:

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from convcheck.cluster.shards import Shards
 from convcheck.commands import lineup
 from convcheck.commands.options import Job
 from convcheck.data.streams import only, spooled
-from convcheck.errors import Crashed, Failed
+from convcheck.errors import Crashed, Failed, counted
 from convcheck.graph.decisions import detection_outputs
 from convcheck.graph.model import Graph, digest_of, weight_bytes
 from convcheck.judge.gauge import Gauge
 from convcheck.judge.tally import Tally
 from convcheck.judge.verdict import Circumstances, conclude
 from convcheck.locate.inquiry import Inquiry, Lead
-from convcheck.results import Check, Report
+from convcheck.results import GRAPH_CHECK, Check, Report
 from convcheck.run import memory, registry
 from convcheck.run.checkpoint import Checkpoint
 from convcheck.run.comparison import GRAPH_SAMPLES, Comparison, Progress
@@ -35,19 +36,26 @@ class Session:
     """Making one loads the model and finds its samples, while the backends import their frameworks."""
 
     def __init__(
-        self, crew: Crew, job: Job, contenders: list[Contender], renamed: dict[str, str], progress: Progress | None
+        self,
+        crew: Crew,
+        job: Job,
+        contenders: list[Contender],
+        renamed: dict[str, str],
+        progress: Progress | None,
+        shards: Shards | None = None,
     ) -> None:
         rules, tell = job.rules, progress or (lambda _: None)
         self._crew, self._job, self._tell, self._stopwatch = crew, job, tell, Stopwatch()
         tell(f"loading {job.model.label}")
         self.source = OpenSource(job.model, crew)
         self._translations = Translations(self.source, crew.scratch, job.cache)
-        for contender in contenders[: memory.checks_at_once(0)]:
+        self._shards = shards
+        for contender in () if shards else contenders[: memory.checks_at_once(0)]:
             contender.start(crew)
         self._envelopes = Envelopes(crew, self._translations)
         with self._stopwatch.timing("load"):
             self.source.load()
-        self._stand_ins = lineup.add_simulations(contenders, crew)
+        self._stand_ins = {} if shards else lineup.add_simulations(contenders, crew)
         tell("translating it")
         with self._stopwatch.timing("translate"):
             self.first, self._dataset = choose_samples(job.feeding, self.source, self._translations)
@@ -108,7 +116,12 @@ class Session:
     def finish(self, out: Path | None, resume: bool) -> Report:
         self._checkpoint = Checkpoint(out, self._identity() if out else {}, self._tallies)
         notes = [self._checkpoint.restore()] if resume else []
-        turns = lineup.in_turns(list(self._tallies), self._graph)
+        turns = [list(self._tallies)] if self._shards else lineup.in_turns(list(self._tallies), self._graph)
+        notes += (
+            [f"the samples ran on a Ray cluster of {counted(len(self._shards.stations), 'node')}"]
+            if self._shards
+            else []
+        )
         if len(turns) > 1 or self.is_for_repair:
             self._dataset = spooled(self._dataset, self._crew.scratch / "samples")
         dataset = self._dataset
@@ -121,6 +134,7 @@ class Session:
             self._stopwatch,
             self._tell,
             is_large=self._graph is not None and weight_bytes(self._graph) > _LARGE_MODEL,
+            answers=self._shards.answers if self._shards else None,
         )
         for turn in turns:
             # The search for culprits can use the worker of a check that has failed.
@@ -148,6 +162,7 @@ class Session:
             versions=registry.run_versions([*source.libraries, *(name for c in self._tallies for name in c.libraries)]),
             log=self._crew.log_tail(),
             files=self.inquiry.files,
+            command=self._job.command or self._call(),
         )
 
     def tidy_up(self) -> None:
@@ -174,6 +189,18 @@ class Session:
         if not self.keeps_workers:
             contender.close()
         return check
+
+    def _call(self) -> str:
+        """The library's call, with a word in the place of what it cannot spell."""
+        model, feeding = self._job.model, self._job.feeding
+        backends = [c.name for c in self._tallies if isinstance(c, BackendContender) and c.name != GRAPH_CHECK]
+        words = [
+            "model" if model.is_live else repr(model.label),
+            "None" if feeding.reader is None else "data",
+            f"backends={backends}",
+        ]
+        words += ["against=ports"] * any(not isinstance(c, BackendContender) for c in self._tallies)
+        return f"convcheck.compare({', '.join([*words, *self._job.arguments])})"
 
     def _detections(self, graph: Graph) -> tuple[str, ...]:
         """Not a count of them, which has no rows to move."""

@@ -16,7 +16,7 @@ import safetensors
 from numpy.lib import format as npy
 
 from convcheck.errors import UsageError, brief
-from convcheck.files import first_bytes
+from convcheck.files import first_bytes, require_modest_archive
 from convcheck.tensors import Array
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -61,6 +61,7 @@ Table = dict[str, Column] | list[Column]
 def open_table(path: Path) -> Iterator[Table]:
     """The arrays of a file, which is told by its content."""
     head = first_bytes(path, 10)
+    require_modest_archive(path)
     with contextlib.ExitStack() as stack:
         with _reading(path):
             if head.startswith(npy.MAGIC_PREFIX):

@@ -1,6 +1,7 @@
 """From an image file to a model's input."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from convcheck.errors import UsageError
 from convcheck.tensors import Array, TensorSpec, is_float, show_shape, spell_shape
 
 _USUAL_SIDE = 224
+
+_MOST_PIXELS = 1 << 27
+_LONGEST_RATIO = 1000
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,15 @@ class Preprocessing:
 
     def apply(self, path: Path) -> Array:
         """The steps and their rounding are torchvision's, after the rotation that EXIF asks for."""
-        with Image.open(path) as opened:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as opened,
+        ):
+            if opened.width * opened.height > _MOST_PIXELS or max(opened.size) > _LONGEST_RATIO * min(opened.size):
+                raise UsageError(
+                    f"image {path} is {opened.width:,} by {opened.height:,} pixels, and the limit is {_MOST_PIXELS:,} "
+                    f"pixels, with sides of at most {_LONGEST_RATIO:,} to 1. Scale it down, or take it out."
+                )
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
                 image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

@@ -61,7 +61,8 @@ class Plan(_Record):
             )
         if missing and graph is not None:
             raise UsageError(
-                f"the plan names nodes that the graph for these inputs lacks: {listing(sorted(missing))}. Run repair again."
+                f"the plan names nodes that the graph for these inputs lacks: {listing(sorted(missing))}. "
+                "Run repair again."
             )
 
 

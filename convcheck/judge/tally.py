@@ -8,17 +8,19 @@ import numpy as np
 from convcheck.data.sample import Sample
 from convcheck.judge.allowance import LIMIT, Allowance
 from convcheck.judge.case import Allowances, Case
+from convcheck.judge.exhibits import exhibit_of
 from convcheck.judge.gauge import Gauge
 from convcheck.judge.matching import in_order_of
 from convcheck.judge.measure import Differences
 from convcheck.judge.task import Accuracy
-from convcheck.results import Element
+from convcheck.results import Element, Exhibit
 from convcheck.tensors import Array, Tensors, show_shape
 
 # Against an estimate, a sample below the first looks right, and one above the second is beyond any doubt.
 _LOOKS_RIGHT = LIMIT / 2
 GROSS = 64 * LIMIT
 _DOUBTS_KEPT = 2
+_EXHIBITS = 3
 
 
 @dataclass
@@ -35,11 +37,12 @@ class OutputTally:
     misfit: str = ""
     """How it was missing, or had another shape or type."""
 
-    def record(self, case: Case, got: Array, reference: Array, allowance: Allowance) -> None:
+    def record(self, case: Case, got: Array, reference: Array, allowance: Allowance) -> tuple[float, tuple[int, ...]]:
+        """Gives the largest z, and where it is."""
         z = allowance.score(got, reference)
         self.rules.add(allowance.rule)
         if not z.size:
-            return
+            return 0.0, ()
         if allowance.rule == "exact":
             self.ties += int(np.count_nonzero((z == 0) & (got != reference)))
         index = np.unravel_index(z.argmax(), z.shape)
@@ -47,6 +50,7 @@ class OutputTally:
         if z[index] > self.z:
             self.z = float(z[index])
             self.worst = Element(case.sample.name, tuple(map(int, index)), float(got[index]), float(reference[index]))
+        return float(z[index]), tuple(map(int, index))
 
 
 class Tally:
@@ -59,6 +63,7 @@ class Tally:
         """Whether, wherever it failed, it would have passed against the outputs of the `graph` check."""
         self.worst: tuple[float, Sample] | None = None
         """The sample that failed by most, with its z."""
+        self.exhibits: list[Exhibit] = []
         self._doubts: list[tuple[float, Case, Tensors]] = []
 
     @property
@@ -130,9 +135,13 @@ class Tally:
         suspects = [name for name, z in scores.items() if z > LIMIT]
         if suspects and not self._beyond_doubt(scores, suspects):
             allowances = self.gauge.measure(case, thorough=True)
-        for name, got in outputs.items():
-            self.outputs[name].record(case, got, case.reference[name], allowances[name])
-        if suspects and (z := max(_scores(case, outputs, allowances).values())) > LIMIT:
+        worst = {n: self.outputs[n].record(case, got, case.reference[n], allowances[n]) for n, got in outputs.items()}
+        name, (z, index) = max(worst.items(), key=lambda item: item[1])
+        if z and (len(self.exhibits) < _EXHIBITS or z > (self.exhibits[-1].z or 0)):
+            self.exhibits = sorted(
+                [*self.exhibits, exhibit_of(case, outputs, name, z, index)], key=lambda e: -(e.z or 0)
+            )[:_EXHIBITS]
+        if z > LIMIT:
             self._note(z, case)
         for name in suspects:
             other = (case.witness or {}).get(name)

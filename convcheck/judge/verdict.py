@@ -55,6 +55,7 @@ def conclude(blank: Check, tally: Tally, known: Circumstances) -> Check:
         metrics=tally.accuracy.metrics,
         changed=tuple(tally.accuracy.changes),
         notes=tuple(notes),
+        exhibits=tuple(tally.exhibits),
     )
 
 

@@ -1,5 +1,6 @@
 """What follows a comparison: for each check that failed, the search that fits it."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
@@ -42,7 +43,8 @@ class Wishes:
         for flag, patterns in (("--dump", self.dump), ("--reproduce", self.reproduce)):
             for pattern in (pattern for pattern in patterns if not layers.chosen(nodes, [pattern])):
                 raise UsageError(
-                    f"{flag} '{pattern}' names no node, module or tensor. The nodes are: {listing(map(name_of, nodes), 12)}."
+                    f"{flag} '{pattern}' names no node, module or tensor. "
+                    f"The nodes are: {listing(map(name_of, nodes), 12)}."
                 )
 
 
@@ -94,8 +96,9 @@ class Inquiry:
         try:
             self._search(lab, lead, searches, outcome)
         except OutOfTime:
-            suspects = f", having narrowed a fault down to {counted(len(outcome.suspects), 'node')}: {listing(outcome.suspects)}"
-            outcome.message = f"the search ran out of its {wishes.seconds:g} s{suspects * bool(outcome.suspects)}. --locate-time gives it more"
+            left = outcome.suspects
+            reached = f", having narrowed a fault down to {counted(len(left), 'node')}: {listing(left)}" if left else ""
+            outcome.message = f"the search ran out of its {wishes.seconds:g} s{reached}. --locate-time gives it more"
             outcome.is_complete = False
         except CheckStopped as error:
             outcome.message, outcome.is_complete = f"the search could not go on: {error}", False
@@ -155,6 +158,10 @@ class Inquiry:
             self.on_found(suspect, outcome)
         if spec != GRAPH_SPEC:
             self._as_wished(suspect, lead, outcome)
+        if searches and symptom == "fail" and spec != GRAPH_SPEC and not outcome.layers:
+            with contextlib.suppress(CheckStopped, OutOfTime):  # It is only for the report's drawing.
+                got = lab.trace(cutter, inputs, spec, contender.plan)
+                outcome.layers = [layers.layer_of(node, suspect.values, got, None) for node in cutter.live_nodes()]
 
     def _has_more_to_do(self, check: Check) -> bool:
         has_regions = bool(check.regions) and not regions.is_whole(check)
@@ -179,7 +186,7 @@ class Inquiry:
         other = Other(self._source.run(inputs), *self._source.trace(inputs, lab.path(".tensors")), GRAPH_SPEC)
         for stretch in Divergence(lab, suspect.cutter, suspect.values, other).stretches():
             is_sure = stretch.pair is None or stretch.pair.by == "name"
-            how = f"{'is' if len(stretch.nodes) == 1 else 'are'} not what {self._source.description.framework} computes there"
+            how = f"{_is(stretch.nodes)} not what {self._source.description.framework} computes there"
             culprit = culprit_of(
                 stretch.nodes,
                 "translation",
@@ -234,7 +241,7 @@ class Inquiry:
         for stretch in stretches if searches else ():
             pair = stretch.pair
             place = f"its '{origins[pair.other].module or pair.other}', {pair.certainty}" if pair else "its output"
-            how = f"{'is' if len(stretch.nodes) == 1 else 'are'} where the port {'also' if outcome.culprits else 'first'} diverges, at {place}"
+            how = f"{_is(stretch.nodes)} where the port {'also' if outcome.culprits else 'first'} diverges, at {place}"
             culprit = culprit_of(stretch.nodes, "port", stretch.finding, how)
             outcome.culprits.append(
                 (
@@ -247,12 +254,19 @@ class Inquiry:
             if pair is not None and pair.by != "name":  # Behind an error, pairs by value are too often wrong.
                 break
         if searches and not stretches:
-            outcome.message = f"none of the {counted(len(divergence.pairs), 'tensor')} paired inside it diverges by itself: the error builds up"
+            paired = counted(len(divergence.pairs), "tensor")
+            outcome.message = f"none of the {paired} paired inside it diverges by itself: the error builds up"
         local = {stretch.end: stretch.finding for stretch in stretches}
-        for value, pair in divergence.pairs.items() if self._wishes.layers else ():
+        for value, pair in divergence.pairs.items() if self._wishes.layers or searches else ():
             if (node := value.producer()) is not None:
                 outcome.layers.append(
-                    layers.layer_of(node, ours, divergence.theirs, local.get(value), f"{pair.other}, {pair.certainty}")
+                    layers.layer_of(
+                        node,
+                        ours,
+                        divergence.theirs,
+                        local.get(value) if self._wishes.layers else None,
+                        f"{pair.other}, {pair.certainty}" * self._wishes.layers,
+                    )
                 )
         outcome.dumps = layers.dumps_of(
             layers.chosen(list(cutter.graph.graph), self._wishes.dump), ours, divergence.theirs
@@ -272,3 +286,7 @@ class Inquiry:
         return dataclasses.replace(
             check, culprits=tuple(culprits), search=search, layers=tuple(outcome.layers), notes=(*check.notes, *notes)
         )
+
+
+def _is(nodes: Sequence[Node]) -> str:
+    return "is" if len(nodes) == 1 else "are"

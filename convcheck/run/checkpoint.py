@@ -31,7 +31,7 @@ _PLAIN = {
     "convcheck.judge.screen": "Screen",
     "convcheck.judge.tally": "OutputTally Tally",
     "convcheck.judge.task": "Accuracy Task",
-    "convcheck.results": "Change Element Offloading Region",
+    "convcheck.results": "Change Element Exhibit Offloading Region",
     "convcheck.run.building": "Facts",
     "convcheck.run.contenders": "History",
     "convcheck.run.stopwatch": "Stopwatch",

@@ -1,6 +1,7 @@
 """The loop: each sample goes to the reference and to every contender, and their outputs go to the judge."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from convcheck.data.sample import Dataset, Sample
@@ -9,7 +10,7 @@ from convcheck.judge.case import Case
 from convcheck.judge.tally import Tally
 from convcheck.results import GRAPH_CHECK
 from convcheck.run.checkpoint import Checkpoint
-from convcheck.run.contenders import BackendContender, Contender
+from convcheck.run.contenders import BackendContender, Contender, History
 from convcheck.run.crew import Crew
 from convcheck.run.reference import Reference
 from convcheck.run.stopwatch import Stopwatch
@@ -24,6 +25,25 @@ GRAPH_SAMPLES = 100
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What another machine has computed for a sample, under the names of the checks."""
+
+    reference: Tensors | None
+    results: Mapping[str, Tensors | CheckStopped]
+    histories: Mapping[str, History]
+
+    def outputs(self, contender: Contender) -> Tensors:
+        contender.history.absorb(self.histories.get(contender.name, History()))
+        if isinstance(result := self.results[contender.name], CheckStopped):
+            raise result
+        return result
+
+
+Answers = Callable[[Iterable[Sample], int], Iterator[tuple[Sample, Answer | None]]]
+"""Gets the samples, and how many of the first need no answer."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     crew: Crew
     reference: Reference
@@ -33,14 +53,21 @@ class Comparison:
     stopwatch: Stopwatch
     progress: Progress
     is_large: bool
+    answers: Answers | None
+    """If given, the backends and the reference run elsewhere."""
 
     def run(self, dataset: Dataset, turn: Sequence[Contender], keeps: Callable[[Contender], bool]) -> None:
         """One pass over the data, with these contenders side by side. Each begins after the samples it has seen."""
         for contender in turn:
-            contender.start(self.crew)
+            if not (self.answers and isinstance(contender, BackendContender)):
+                contender.start(self.crew)
         ahead = {contender: contender.history.place for contender in turn}
         digest, is_first = 0, True
-        for number, sample in enumerate(self._read(dataset)):
+        samples = self._read(dataset)
+        answered = (
+            self.answers(samples, min(ahead.values(), default=0)) if self.answers else ((s, None) for s in samples)
+        )
+        for number, (sample, answer) in enumerate(answered):
             if all(contender.stopped for contender in turn):
                 break
             digest = self.checkpoint.advanced(digest, sample)
@@ -49,7 +76,7 @@ class Comparison:
                 self.progress(
                     f"building {listing(c.name for c in running)}" if is_first else f"comparing sample {count}"
                 )
-                self._compare(sample, running, number, "build" if is_first else "run")
+                self._compare(sample, answer, running, number, "build" if is_first else "run")
                 for contender in (contender for contender in running if contender.stopped is None):
                     contender.history.place = number + 1
                     self.checkpoint.mark(contender, digest)
@@ -78,18 +105,20 @@ class Comparison:
             coming = self.crew.submit(next, samples, None)
             yield sample
 
-    def _compare(self, sample: Sample, running: Sequence[Contender], number: int, stage: str) -> None:
+    def _compare(
+        self, sample: Sample, answer: Answer | None, running: Sequence[Contender], number: int, stage: str
+    ) -> None:
         backends = [contender for contender in running if isinstance(contender, BackendContender)]
         resting = [c for c in backends if c.name == GRAPH_CHECK and self._may_rest(number, backends)]
-        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first)
+        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first, answer)
         with self.stopwatch.timing("reference"):
-            reference = self.reference.outputs(sample)
+            reference = (answer and answer.reference) or self.reference.outputs(sample)
         with self.stopwatch.timing(stage):
-            waits |= self._started([c for c in running if c not in backends], sample, reference)
+            waits |= self._started([c for c in running if c not in backends], sample, reference, None)
             results = self._collected(waits, sample)
         case = Case(sample, reference)
         if resting and any(self.tallies[contender].doubts(case, outputs) for contender, outputs in results.items()):
-            results = self._collected(self._started(resting, sample, reference), sample) | results
+            results = self._collected(self._started(resting, sample, reference, answer), sample) | results
         with self.stopwatch.timing("judge"):
             case = Case(sample, reference, next((y for c, y in results.items() if c.name == GRAPH_CHECK), None))
             for contender, outputs in results.items():
@@ -101,7 +130,11 @@ class Comparison:
         )
         return self.is_large and number >= GRAPH_SAMPLES and is_covered
 
-    def _started(self, contenders: Sequence[Contender], sample: Sample, reference: Tensors) -> _Waits:
+    def _started(
+        self, contenders: Sequence[Contender], sample: Sample, reference: Tensors, answer: Answer | None
+    ) -> _Waits:
+        if answer is not None:
+            return {contender: functools.partial(answer.outputs, contender) for contender in contenders}
         waits: _Waits = {}
         for contender in contenders:
             try:

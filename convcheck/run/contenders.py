@@ -47,6 +47,13 @@ class History:
         if len(self.timings) < _TIMINGS_KEPT:
             self.timings.append(seconds)
 
+    def absorb(self, other: "History") -> None:
+        self.learn(other.facts)
+        self.shapes |= other.shapes if len(self.shapes) < _SHAPES_LISTED else {}
+        self.stopwatch.add("build", other.stopwatch.seconds.get("build", 0.0))
+        for seconds in other.timings:
+            self.time(seconds)
+
     def learn(self, new: Facts) -> None:
         old = self.facts
         notes = tuple(dict.fromkeys([*old.notes, *new.notes]))

@@ -189,5 +189,6 @@ def _offloading(graph: Graph, split: Partition) -> Offloading:
 
 def _summary(graph: Graph, split: Partition) -> tuple[str, ...]:
     taken, regions = len(graph.graph) - len(split.declined), counted(len(split.regions), "region")
-    share = f"{taken:,} of {counted(len(graph.graph), 'node')} offloaded, in {regions}, with {_offloading(graph, split).flops:.1%} of the FLOPs"
+    flops = _offloading(graph, split).flops
+    share = f"{taken:,} of {counted(len(graph.graph), 'node')} offloaded, in {regions}, with {flops:.1%} of the FLOPs"
     return (share, *(f"on the host: {line}" for line in describe_reasons(graph, split.declined)))

@@ -12,7 +12,6 @@ from convcheck.errors import ConvcheckError
 
 if TYPE_CHECKING:
     from convcheck.plugins import Frontend
-    from convcheck.results import Report
 
 
 _CORE_LIBRARIES = ("convcheck", "numpy", "onnx", "onnx-ir", "onnxruntime", "torch")
@@ -46,8 +45,8 @@ def folder_of(module: str) -> Path:
     return Path(found.origin).parent if found and found.origin else Path(os.devnull)
 
 
-def renderer(name: str) -> Callable[["Report"], str]:
-    render: Callable[[Report], str] = _load("reports", name)
+def renderer(name: str) -> Callable[[Any], str]:
+    render: Callable[[Any], str] = _load("reports", name)
     return render
 
 

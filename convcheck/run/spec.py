@@ -16,12 +16,12 @@ class Spec:
     """A plug-in's name, or `file.py:Class`."""
     options: dict[str, Option]
 
-    def absolute(self) -> str:
+    def absolute(self, folder: Path = Path()) -> str:
         """Its text, for use from another folder. That of the `graph` check is empty."""
         file, _, kind = self.name.rpartition(":")
         if not file.endswith(".py"):
             return self.text if self.name else ""
-        return ":".join([f'"{Path(file).resolve()}"', kind, *_split(self.text, ":")[2:]])
+        return ":".join([f'"{(folder / file).absolute()}"', kind, *_split(self.text, ":")[2:]])
 
     def without(self, key: str) -> "Spec":
         text = ":".join(item for item in _split(self.text, ":") if item.partition("=")[0] != key)

@@ -65,7 +65,8 @@ class Translations:
 
     def _translate(self, inputs: Tensors, path: Path) -> Translation:
         contents = self._source.contents() if self.cache.root else None
-        key = contents and key_of(contents, specs_of(inputs), path.name, libraries=self._source.description.libraries)
+        libraries = self._source.description.libraries
+        key = key_of(contents, specs_of(inputs), path.name, libraries=libraries) if contents else None
         if key and self.cache.fetch(key, self._scratch):
             self.was_cached = True
             return Translation(path, storage.load(path))

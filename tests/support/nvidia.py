@@ -145,18 +145,19 @@ print(json.dumps({"": docs(trt), **{name: docs(kind) for name, kind in vars(trt)
 
 
 def real_bindings(version, folder):
-    """Each class's attributes with their docstrings. The bindings import once empty libraries stand in for TensorRT's."""
+    """Each class's attributes and docstrings. The bindings import once empty libraries stand in for TensorRT's."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
     subprocess.run([*install, f"tensorrt-cu13-bindings=={version}.*"], check=True)
+    needed = subprocess.check_output(["nm", "-Du", folder / "tensorrt_bindings" / "tensorrt.so"], text=True)
+    stubs = "".join(
+        f"long {name}(void) {{ return 0; }}" for name in re.findall(r"U ((?:create|get|init)\w+)$", needed, re.M)
+    )
     for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
         name = Path(folder, f"lib{library}.so.{version.partition('.')[0]}")
-        subprocess.run(["cc", "-shared", "-x", "c", "/dev/null", "-o", name], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", name], input=stubs, text=True, check=True)
     environment = os.environ | {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder)}
-    lazily = "import os, sys; sys.setdlopenflags(os.RTLD_LAZY)"
     return json.loads(
-        subprocess.run(
-            [sys.executable, "-c", lazily + DUMP], env=environment, check=True, stdout=subprocess.PIPE
-        ).stdout
+        subprocess.run([sys.executable, "-c", DUMP], env=environment, check=True, stdout=subprocess.PIPE).stdout
     )
 
 

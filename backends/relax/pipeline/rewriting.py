@@ -203,10 +203,8 @@ class _Rewriter(Emitter):
             return None
         window = self._window(call, weights.shape[2:])
         if x.padding is not None:
-            x, window = (
-                x.padding[0],
-                replace(window, pads=tuple(a + b for a, b in zip(window.pads, x.padding[1], strict=True))),
-            )
+            x, pads = x.padding
+            window = replace(window, pads=tuple(a + b for a, b in zip(window.pads, pads, strict=True)))
         return (
             self._result(convolution=Convolution(x, weights.array, int(how.groups), window, self.label))
             if min(window.pads) >= 0
@@ -303,7 +301,8 @@ class _Rewriter(Emitter):
         if x.array is not None:
             return self._result(array=x.array.transpose(order))
         if x.transpose is not None:
-            x, order = x.transpose[0], [x.transpose[1][axis] for axis in order]
+            x, earlier = x.transpose
+            order = [earlier[axis] for axis in order]
         is_from_last = rank > 3 and not x.prefers_last and [order[axis] for axis in to_last(rank)] == list(range(rank))
         return self._result(transpose=(x, order), last=self.plain(x) if is_from_last else None)
 

@@ -96,6 +96,27 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bo
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
 
+def overlaps(a: Tensor, b: Tensor, threshold: float) -> Tensor:
+    """For each pair of boxes, whether their intersection over their union is above the threshold."""
+    shared = (a[:, None, 2:].minimum(b[:, 2:]) - a[:, None, :2].maximum(b[:, :2])).clamp(min=0).prod(-1)
+    areas = (a[:, 2:] - a[:, :2]).prod(-1)[:, None] + (b[:, 2:] - b[:, :2]).prod(-1)
+    return shared / (areas - shared) > threshold
+
+
+def survivors(corners: Tensor, order: Tensor, threshold: float, most: int) -> list[int]:
+    """A block at a time. Within one, a box is dropped for a better one that is kept, until that changes nothing."""
+    kept = order[:0]
+    for block in order.split(512):
+        if len(kept) >= most:
+            break
+        block = block[~overlaps(corners[kept], corners[block], threshold).any(0)]
+        beats, keeps = overlaps(corners[block], corners[block], threshold).triu(1), torch.ones_like(block).bool()
+        while not torch.equal(keeps, settled := ~beats[keeps].any(0)):
+            keeps = settled
+        kept = torch.cat([kept, block[keeps]])
+    return kept[: max(most, 0)].tolist()
+
+
 @operator("NonMaxSuppression")
 def non_max_suppression(
     boxes: Tensor,
@@ -109,20 +130,11 @@ def non_max_suppression(
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    low, high = torch.minimum(first, second), torch.maximum(first, second)
-    area = (high - low).prod(-1)
+    corners = torch.cat([torch.minimum(first, second), torch.maximum(first, second)], -1)
     kept = []
     for image in range(scores.shape[0]):
         for label, row in enumerate(scores[image]):
-            left = torch.sort(row, descending=True, stable=True).indices
-            if score_threshold is not None:
-                left = left[row[left] > score_threshold]
-            for _ in range(min(most, len(left))):
-                if len(left) == 0:
-                    break
-                best, left = left[0], left[1:]
-                kept.append([image, label, int(best)])
-                sides = high[image, left].minimum(high[image, best]) - low[image, left].maximum(low[image, best])
-                shared = sides.clamp(min=0).prod(-1)
-                left = left[~(shared / (area[image, left] + area[image, best] - shared) > iou_threshold)]
+            order = torch.sort(row, descending=True, stable=True).indices
+            order = order if score_threshold is None else order[row[order] > score_threshold]
+            kept += [[image, label, box] for box in survivors(corners[image], order, iou_threshold, most)]
     return torch.tensor(kept, dtype=torch.int64).reshape(-1, 3)

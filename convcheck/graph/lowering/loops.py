@@ -5,16 +5,28 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from convcheck.errors import Unsupported
 from convcheck.graph.lowering.rewriter import Declined, Rewrite, Rewriter, known, shape
 from convcheck.graph.model import Value, bodies, constant, detach, reads
+from convcheck.graph.origin import describe
 
-MOST_NODES = 200_000
+MOST_NODES = 50_000
 """That one loop may be unrolled into."""
+
+
+def require_few(write: Rewriter, nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise Unsupported(
+            f"{describe(write.node)}: unrolled, it would have over {MOST_NODES:,} nodes, which is the limit"
+        )
 
 
 def loop(write: Rewriter, trips: Value | None, going: Value | None, *carried: Value, body: ir.Graph) -> list[Value]:
     if trips is None and going is None:
         raise Declined
+    passes_on = [node.inputs[0] for node in [body.outputs[0].producer()] if node and node.op_type == "Identity"]
+    if trips is not None and (going is None or body.inputs[1] in (body.outputs[0], *passes_on)):
+        require_few(write, known(trips).item() * len(body) * (going is None or bool(known(going).item())))
     state, condition, rows = list(carried), going or write.constant(True), []
     for trip in itertools.count() if trips is None else range(known(trips).item()):
         if going is not None and not known(condition).item():
@@ -40,6 +52,7 @@ def scan(
         raise Declined
     state, scanned, rows = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], []
     length = shape(scanned[0])[_item(scan_input_axes, 0)]
+    require_few(write, length * len(body))
     for step in range(length):
         items = [
             write.take(x, length - 1 - step if _item(scan_input_directions, n) else step, _item(scan_input_axes, n))
@@ -60,8 +73,7 @@ def _item(values: Sequence[int], position: int) -> int:
 
 def _inline(write: Rewriter, body: ir.Graph, arguments: Sequence[Value]) -> list[Value]:
     """One trip. Its nodes keep their own origins."""
-    if write.count > MOST_NODES:
-        raise Declined
+    require_few(write, write.count)
     copy = body.clone(allow_outer_scope_values=True)
     nodes, results = list(copy), list(copy.outputs)
     given = dict(zip(copy.inputs, arguments, strict=True))

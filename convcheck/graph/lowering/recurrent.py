@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.graph.lowering.loops import MOST_NODES
+from convcheck.graph.lowering.loops import require_few
 from convcheck.graph.lowering.rewriter import Declined, Rewrite, Rewriter, shape
 from convcheck.graph.model import Value
 
+_NODES_IN_A_GATE = 7
 _PLAIN_ACTIVATIONS = frozenset({"Sigmoid", "Tanh", "Relu", "Softsign", "Softplus"})
 
 
@@ -91,6 +92,8 @@ def _unroll(
     if not length:
         raise Declined
 
+    require_few(write, length * ways * _NODES_IN_A_GATE * rows // size)
+
     def gates(weights: Value, way: int) -> list[Value]:
         own = write.take(weights, way)
         return [write.take(own, range(start, start + size)) for start in range(0, shape(own)[0], size)]
@@ -114,8 +117,6 @@ def _unroll(
         states = [zeros if given is None else write.take(given, way, layout) for given in (h, c)[: 1 + (step is _lstm)]]
         seen = {}
         for time in range(length)[:: -1 if direction == "reverse" or way else 1]:
-            if write.count > MOST_NODES:
-                raise Declined
             stepped = step(cell, [write.take(gate, time) for gate in projected], states)
             seen[time] = stepped[0]
             if lengths is not None:

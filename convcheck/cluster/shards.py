@@ -1,0 +1,141 @@
+"""A dataset's shards on the cluster. The nodes only run the samples: this machine judges them, in their order, so the
+figures are those of a run without a cluster.
+"""
+
+import atexit
+import collections
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convcheck.cluster.joining import MOST_RETRIES
+from convcheck.cluster.parcels import Parcel, place_of
+from convcheck.data.sample import Sample
+from convcheck.errors import CheckStopped, Crashed, brief
+from convcheck.graph.plan import Plan
+from convcheck.run.backends import make_backend
+from convcheck.run.cache import Cache
+from convcheck.run.comparison import Answer
+from convcheck.run.contenders import BackendContender, History
+from convcheck.run.crew import Crew
+from convcheck.run.sources import Model, OpenSource
+from convcheck.run.spec import Spec
+from convcheck.run.translations import Translations
+from convcheck.run.user_code import split_reference
+from convcheck.tensors import Tensors
+
+_SAMPLES_IN_A_SHARD = 8
+_SHARDS_FOR_A_NODE = 2
+"""One runs while the other is on its way."""
+
+
+@dataclass(frozen=True)
+class _Brief:
+    model: Model
+    checks: list[tuple[Spec, Plan | None]]
+    parcel: Parcel
+    folder: Path
+    """The user's current one."""
+    timeout: float
+    uses_cache: bool
+
+
+class Shards:
+    def __init__(
+        self, ray: Any, model: Model, contenders: Sequence[BackendContender], timeout: float, cache: Cache
+    ) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        texts = [*([] if model.is_live else [str(model.given)]), *(contender.spec.name for contender in contenders)]
+        paths = [reference[0] for reference in map(split_reference, texts) if reference]
+        paths += [path for path in (model.given, model.options.weights) if isinstance(path, Path)]
+        paths += [Path(str(c.spec.options["tuning"])) for c in contenders if "tuning" in c.spec.options]
+        checks = [(contender.spec, contender.plan) for contender in contenders]
+        self._ray, self._names = ray, [contender.name for contender in contenders]
+        self._brief = ray.put(_Brief(model, checks, Parcel.of(ray, paths), Path.cwd(), timeout, cache.root is not None))
+        # A station whose node is lost starts again on another, and its shards run again there.
+        station = ray.remote(num_cpus=0, max_restarts=MOST_RETRIES, max_task_retries=MOST_RETRIES)(Station)
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes] or ["DEFAULT"]
+        self.stations = [station.options(scheduling_strategy=place).remote(self._brief) for place in places]
+
+    def answers(self, samples: Iterable[Sample], skipped: int) -> Iterator[tuple[Sample, Answer | None]]:
+        """The first `skipped` samples, which an earlier run has seen, get none."""
+        rest, pending = iter(samples), collections.deque[tuple[list[Sample], Any]]()
+        yield from ((sample, None) for sample in itertools.islice(rest, skipped))
+        for station in itertools.cycle(self.stations):
+            if shard := list(itertools.islice(rest, _SAMPLES_IN_A_SHARD)):
+                pending.append((shard, station.run.remote([(s.inputs, s.expected is None) for s in shard])))
+            if not pending:
+                return
+            if not shard or len(pending) >= _SHARDS_FOR_A_NODE * len(self.stations):
+                yield from self._received(*pending.popleft())
+
+    def close(self) -> None:
+        for station in self.stations:
+            station.__ray_terminate__.remote()
+
+    def _received(self, shard: list[Sample], reference: Any) -> Iterator[tuple[Sample, Answer]]:
+        try:
+            answers = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            lost = Crashed(f"the cluster could not run it: {brief(getattr(error, 'cause', None) or error)}")
+            answers = [Answer(None, dict.fromkeys(self._names, lost), {})] * len(shard)
+        return zip(shard, answers, strict=True)
+
+
+class Station:
+    """On a node: the source and each backend, in workers of their own as anywhere else."""
+
+    def __init__(self, brief: _Brief) -> None:
+        import ray
+
+        self._crew = Crew(brief.timeout).__enter__()
+        atexit.register(self._crew.__exit__)
+        brief.parcel.unpack(ray, root := self._crew.scratch / "files")
+        (folder := place_of(brief.folder, root)).mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+
+        def moved(given: Any) -> Any:
+            if isinstance(given, str) and (reference := split_reference(given)):
+                return f"{moved(reference[0])}:{reference[1]}"
+            return place_of(brief.folder / given, root) if isinstance(given, Path) else given
+
+        self._contenders = []
+        for spec, plan in brief.checks:
+            tuning = {"tuning": str(moved(Path(str(spec.options["tuning"]))))} if "tuning" in spec.options else {}
+            own = Spec(spec.text, moved(spec.name), spec.options | tuning)
+            self._contenders.append(contender := BackendContender(own, make_backend(own)))
+            contender.plan = plan
+            contender.start(self._crew)
+        options = dataclasses.replace(brief.model.options, weights=moved(brief.model.options.weights))
+        self._source = OpenSource(Model(moved(brief.model.given), brief.model.label, options), self._crew)
+        self._source.load()
+        self._translations = Translations(self._source, self._crew.scratch, Cache.of(brief.uses_cache))
+        self._outputs: Tensors = {}
+
+    def run(self, shard: list[tuple[Tensors, bool]]) -> list[Answer]:
+        return [self._answer(inputs, needs_reference) for inputs, needs_reference in shard]
+
+    def _answer(self, inputs: Tensors, needs_reference: bool) -> Answer:
+        try:
+            reference = self._source.run(inputs) if needs_reference or not self._outputs else None
+        except CheckStopped:  # The user's machine runs it again, and reports that.
+            reference = None
+            self._source.revive()
+        self._outputs = reference or self._outputs
+        results: dict[str, Tensors | CheckStopped] = {}
+        for contender in self._contenders:
+            contender.history = History()
+            try:
+                results[contender.name] = (
+                    contender.stopped or contender.task(inputs, self._outputs, self._translations)()
+                )
+            except CheckStopped as error:
+                contender.stop(error)
+                results[contender.name] = error
+        return Answer(reference if needs_reference else None, results, {c.name: c.history for c in self._contenders})

@@ -1,0 +1,81 @@
+"""A Ray cluster of two nodes on the loopback address gives the figures of one machine."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import convcheck
+from support import graphs
+from support.command import UNRULY
+
+pytestmark = pytest.mark.long
+
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@pytest.fixture
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    cluster.worker = cluster.add_node(**node)
+    cluster.wait_for_nodes()
+    yield cluster
+    cluster.shutdown()
+
+
+def save_model():
+    onnx.save(graphs.mlp(), "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    return "m.onnx"
+
+
+def figures(report):
+    return [(check.name, check.status, check.samples, check.outputs, check.metrics) for check in report.checks]
+
+
+def test_shards_survive_the_loss_of_a_node_and_need_no_shared_files(cluster):
+    def data(at_work=lambda number: None):
+        for number in range(100):
+            at_work(number)
+            yield graphs.normal(1, 6, seed=number), np.int64([number % 3])
+
+    def sabotage(number):
+        if number == 1:
+            Path("m.onnx").unlink(), Path("m.data").unlink()
+        if number == 60:
+            cluster.remove_node(cluster.worker, allow_graceful=False)
+
+    backends = f"relax,{UNRULY}:Biased:share=0.001"
+    alone = convcheck.compare(save_model(), data(), backends, locate=False)
+    together = convcheck.compare("m.onnx", data(sabotage), backends, locate=False, cluster=cluster.address)
+    assert figures(together) == figures(alone) and [check.status for check in together.checks] == [
+        "pass",
+        "pass",
+        "fail",
+    ]
+    assert "the samples ran on a Ray cluster of 2 nodes" in together.notes
+
+
+def test_a_suites_models_run_on_it(cluster):
+    np.savez("x.npz", x=graphs.normal(3, 6))
+    entries = [
+        f'[[models]]\nmodel = "{name}"\ndata = "x.npz"\nbackends = "onnxruntime"\n'
+        for name in (save_model(), "none.onnx", "m.onnx")
+    ]
+    Path("suite.toml").write_text("".join(entries))
+    alone, together = (
+        convcheck.suite("suite.toml", out="a"),
+        convcheck.suite("suite.toml", out="b", cluster=cluster.address),
+    )
+    assert [entry.verdict for entry in together.entries] == ["pass", "incomplete", "pass"]
+    assert figures(together.entries[0].report) == figures(alone.entries[0].report)
+    assert together.entries[0].report.model == alone.entries[0].report.model
+
+
+def test_local_and_a_bad_address(cli):
+    assert cli("compare", save_model(), "--backends", "onnxruntime", "--cluster", "local").status == 0
+    cli("compare", "m.onnx", "--cluster", "nowhere").assert_refused("HOST:PORT")
