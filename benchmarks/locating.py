@@ -8,6 +8,7 @@ A fault that does not make the whole model fail is drawn again. The two builds b
 import argparse
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,10 @@ from convcheck.run.spec import parse_spec
 from convcheck.run.translations import Translation, Translations
 
 _BACKEND = f'"{Path(__file__).with_name("planted.py")}":Planted'
-_SUBJECTS = {"ResNet-50": lambda: Subject(resnet(50), [{"x": photographs(1)[0]}]), "MiniLM": minilm}
+_SUBJECTS: dict[str, Callable[[], Subject]] = {
+    "ResNet-50": lambda: Subject(resnet(50), [{"x": photographs(1)[0]}]),
+    "MiniLM": minilm,
+}
 
 
 def study(subject: Subject, count: int, crew: Crew) -> str:

@@ -26,7 +26,7 @@ _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     for letter, kind in (("F", "float"), ("I", "int"), ("U", "uint"))
     for bits in (8, 16, 32, 64)
 }
-_DAMAGE = (
+DAMAGE = (
     safetensors.SafetensorError,
     tokenize.TokenError,
     KeyError,
@@ -34,10 +34,13 @@ _DAMAGE = (
     RuntimeError,
     ValueError,
     EOFError,
+    OSError,
+    OverflowError,
     zipfile.BadZipFile,
     zlib.error,
     SyntaxError,
 )
+"""What NumPy, zipfile and safetensors raise on a damaged file."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise UsageError(f"data {path} is cut short or damaged ({brief(error)}). Save it again.") from error
 
 

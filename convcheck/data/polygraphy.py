@@ -3,7 +3,6 @@
 import base64
 import io
 import itertools
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import ijson
 import numpy as np
 
+from convcheck.data.columns import DAMAGE
 from convcheck.data.fitting import Fitter
 from convcheck.data.sample import Dataset, Sample
 from convcheck.errors import UsageError, brief
@@ -90,7 +90,7 @@ def _arrays(entries: Any, where: str) -> Tensors:
         return {name: _array(entry.get("values", entry), where) for name, entry in entries.items()}
     except UsageError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (AttributeError, *DAMAGE) as error:
         raise UsageError(f"sample {where} is damaged ({brief(error)}). Save the file again.") from error
 
 
