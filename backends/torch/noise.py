@@ -113,11 +113,11 @@ class Noise:
     def before(self, node: Node, arguments: list[Any], terms: int, dtype: ir.DataType | None) -> list[Any]:
         """Noise on a sum's terms gives an error that cancellation does not shrink, as real rounding does."""
         if node.op_type in _SUMS and node.op_type != "Softmax" and _is_float(x := arguments[0]):
-            return [torch.addcmul(x, x, self._draw(x), value=_sum_noise(node, terms, dtype)), *arguments[1:]]
+            return [self._shaken(x, _sum_noise(node, terms, dtype)), *arguments[1:]]
         if node.op_type in QUANTIZERS and _is_float(x := arguments[0]):  # Some multiply by the scale's reciprocal.
-            return [torch.addcmul(x, x, self._draw(x), value=4 * E), *arguments[1:]]
+            return [self._shaken(x, 4 * E), *arguments[1:]]
         if node.op_type == "GridSample":
-            return [arguments[0], arguments[1] + 4 * E * self._draw(arguments[1])]
+            return [arguments[0], arguments[1] + 4 * E * self._gain * self._draw(arguments[1])]
         return arguments
 
     def after(self, node: Node, arguments: list[Any], y: Any, terms: int, dtype: ir.DataType | None) -> Any:
@@ -127,39 +127,42 @@ class Noise:
             return y
         held_as = _NARROW.get(dtype, torch.float32)  # type: ignore[arg-type]
         if node.op_type in _SUMS:
-            factor = self._draw(y).mul_(_sum_noise(node, terms, dtype))
+            noisy = self._shaken(y, _sum_noise(node, terms, dtype))
         elif node.op_type == "Cast" and constant(node.inputs[0]) is not None:  # All round a weight alike.
-            factor = y.new_zeros(())
+            noisy = y.clone()
         else:
-            factor = self._draw(y).mul_(_unit(dtype)).mul_(y.to(held_as) != y)
-        noisy = torch.addcmul(y, y, factor)
+            noisy = self._shaken(y, _unit(dtype))
+            torch.where(y.to(held_as) != y, noisy, y, out=noisy)
         if node.op_type in _ABSOLUTE:
-            noisy.add_(self._draw(y), alpha=4 * E)
+            noisy.add_(self._draw(y), alpha=4 * E * self._gain)
         if node.op_type in ("Resize", "Upsample") and attribute(node, "mode", "nearest") != "nearest":
-            noisy.addcmul_(_coordinate_error(arguments[0], y), self._draw(y))
-        rounded = noisy if dtype == ir.DataType.DOUBLE else noisy.to(held_as).double()
-        if math.isfinite(rounded.sum()):
-            return rounded
+            noisy.addcmul_(_coordinate_error(arguments[0], y), self._draw(y), value=self._gain)
+        rounded = noisy if dtype == ir.DataType.DOUBLE else noisy.to(held_as)
+        if math.isfinite(rounded.sum(dtype=torch.promote_types(rounded.dtype, torch.float32))):
+            return noisy.copy_(rounded)
         # An overflow must not widen the envelope, so the value goes on as if the range had held it.
         lost = y.isfinite() & ~y.to(held_as).isfinite()
         if dtype != ir.DataType.DOUBLE and lost.any():
             self.overflows[name_of(node)] = float(y[lost].abs().max())
-        return torch.where(rounded.isfinite(), rounded, torch.where(noisy.isfinite(), noisy, y))
+        return torch.where(rounded.isfinite(), rounded.double(), torch.where(noisy.isfinite(), noisy, y))
 
     def _flipped(self, steps: Tensor) -> Tensor:
         """As if each value had lain anywhere within its step, and had moved a little before it was rounded."""
         place = torch.rand(steps.shape, generator=self._generator) - 0.5
         limits = torch.iinfo(steps.dtype)
-        moved = steps.double() + (place + _FLIP_NOISE * self._draw(steps)).round()
+        moved = steps.double() + (place + _FLIP_NOISE * self._gain * self._draw(steps)).round()
         return moved.clamp(limits.min, limits.max).to(steps.dtype)
+
+    def _shaken(self, x: Tensor, share: float) -> Tensor:
+        return torch.addcmul(x, x, self._draw(x), value=share * self._gain)
 
     def _draw(self, like: Tensor) -> Tensor:
         """Drawing afresh would take longer than the operators do, so it takes a random stretch of a fixed pool."""
         count = like.numel()
         if count > _POOL // 2:
-            return torch.randn(like.shape, generator=self._generator).double().mul_(self._gain)
+            return torch.randn(like.shape, generator=self._generator).double()
         start = int(torch.randint(_POOL - count, (), generator=self._generator))
-        return _pool()[start : start + count].view(like.shape) * self._gain
+        return _pool()[start : start + count].view(like.shape)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from convcheck.run.crew import Crew
 from convcheck.run.reference import Reference
 from convcheck.run.stopwatch import Stopwatch
 from convcheck.run.translations import Translations
-from convcheck.tensors import Tensors
+from convcheck.tensors import Tensors, specs_of
 
 Progress = Callable[[str], None]
 _Waits = dict[Contender, Callable[[], Tensors]]
@@ -62,7 +62,7 @@ class Comparison:
             if not (self.answers and isinstance(contender, BackendContender)):
                 contender.start(self.crew)
         ahead = {contender: contender.history.place for contender in turn}
-        digest, is_first = 0, True
+        digest, is_first, shapes = 0, True, None
         samples = self._read(dataset)
         answered = (
             self.answers(samples, min(ahead.values(), default=0)) if self.answers else ((s, None) for s in samples)
@@ -76,7 +76,9 @@ class Comparison:
                 self.progress(
                     f"building {listing(c.name for c in running)}" if is_first else f"comparing sample {count}"
                 )
-                self._compare(sample, answer, running, number, "build" if is_first else "run")
+                # Builds go side by side. A large model's runs can each fill the cores, and would only jostle.
+                in_turn, shapes = self.is_large and shapes == specs_of(sample.inputs), specs_of(sample.inputs)
+                self._compare(sample, answer, running, number, "build" if is_first else "run", in_turn)
                 for contender in (contender for contender in running if contender.stopped is None):
                     contender.history.place = number + 1
                     self.checkpoint.mark(contender, digest)
@@ -106,19 +108,25 @@ class Comparison:
             yield sample
 
     def _compare(
-        self, sample: Sample, answer: Answer | None, running: Sequence[Contender], number: int, stage: str
+        self,
+        sample: Sample,
+        answer: Answer | None,
+        running: Sequence[Contender],
+        number: int,
+        stage: str,
+        in_turn: bool,
     ) -> None:
         backends = [contender for contender in running if isinstance(contender, BackendContender)]
         resting = [c for c in backends if c.name == GRAPH_CHECK and self._may_rest(number, backends)]
-        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first, answer)
+        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first, answer, in_turn)
         with self.stopwatch.timing("reference"):
             reference = (answer and answer.reference) or self.reference.outputs(sample)
         with self.stopwatch.timing(stage):
-            waits |= self._started([c for c in running if c not in backends], sample, reference, None)
+            waits |= self._started([c for c in running if c not in backends], sample, reference, None, in_turn)
             results = self._collected(waits, sample)
         case = Case(sample, reference)
         if resting and any(self.tallies[contender].doubts(case, outputs) for contender, outputs in results.items()):
-            results = self._collected(self._started(resting, sample, reference, answer), sample) | results
+            results = self._collected(self._started(resting, sample, reference, answer, in_turn), sample) | results
         with self.stopwatch.timing("judge"):
             case = Case(sample, reference, next((y for c, y in results.items() if c.name == GRAPH_CHECK), None))
             for contender, outputs in results.items():
@@ -131,7 +139,7 @@ class Comparison:
         return self.is_large and number >= GRAPH_SAMPLES and is_covered
 
     def _started(
-        self, contenders: Sequence[Contender], sample: Sample, reference: Tensors, answer: Answer | None
+        self, contenders: Sequence[Contender], sample: Sample, reference: Tensors, answer: Answer | None, in_turn: bool
     ) -> _Waits:
         if answer is not None:
             return {contender: functools.partial(answer.outputs, contender) for contender in contenders}
@@ -139,7 +147,7 @@ class Comparison:
         for contender in contenders:
             try:
                 task = contender.task(sample.inputs, reference, self.translations)
-                waits[contender] = task if contender.runs_here else self.crew.submit(task).result
+                waits[contender] = task if in_turn or contender.runs_here else self.crew.submit(task).result
             except CheckStopped as error:
                 contender.stop(error, sample)
         return waits

@@ -30,8 +30,9 @@ _SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
-# Idle thread pools must sleep: the other workers need the cores.
-_SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "TVM_THREAD_POOL_SPIN_COUNT": "0"}
+# Idle thread pools must sleep: the other workers need the cores. They spin only for the fraction of a millisecond
+# between two operators, since waking a thread costs more than many an operator does.
+_SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "8000", "TVM_THREAD_POOL_SPIN_COUNT": "800"}
 
 
 class Crew:
