@@ -1,4 +1,4 @@
-"""Time and memory of a comparison against the number of nodes, and the size of its page.
+"""Time and memory of a comparison against the number of nodes.
 
 python benchmarks/nodes.py
 
@@ -48,13 +48,11 @@ def main() -> None:
             assert run.status == 0
             rows.append((count, time.perf_counter() - start, run.peak))
     (_, start_up, base), first = rows[0], rows[1]
-    print("| Nodes | Time | Time for a node | Peak memory |\n|--:|--:|--:|--:|")
+    print("| Nodes | Time for a node | Memory for a node |\n|--:|--:|--:|")
     for count, seconds, peak in rows[1:]:
         each = (seconds - start_up) / count / ((first[1] - start_up) / first[0])
-        print(
-            f"| {count:,} | {seconds / first[1]:.2f} | {each:.2f} | {peak / first[2]:.2f} |",
-            f"({seconds:.0f} s, {(peak - base) / 1e6:.0f} MB more)",
-        )
+        memory = (peak - base) / count / ((first[2] - base) / first[0])
+        print(f"| {count:,} | {each:.2f} | {memory:.2f} |")
 
 
 if __name__ == "__main__":

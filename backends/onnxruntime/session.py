@@ -78,13 +78,11 @@ def _session(model: bytes | str, optimize: bool, options: ort.SessionOptions) ->
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
     # Its errors are raised too, and its logger writes past Python's to the caller's terminal.
     options.log_severity_level = _FATAL_ONLY
-    # It reads neither of these, which say how many threads a worker has and whether they may spin.
+    # It reads neither of these, which say how many threads a worker has and whether they may spin between runs.
     threads = os.environ.get("OMP_NUM_THREADS", "")
     options.intra_op_num_threads = int(threads) if threads.isdigit() else 0
-    options.add_session_config_entry(
-        "session.intra_op.allow_spinning",
-        str(int("OMP_NUM_THREADS" in os.environ and "OMP_WAIT_POLICY" not in os.environ)),
-    )
+    may_spin = "OMP_NUM_THREADS" in os.environ and "OMP_WAIT_POLICY" not in os.environ
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not may_spin)))
     try:
         return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except _REFUSALS as error:
