@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long system-packages lint
+.PHONY: demo test test-long system-packages compiled lint
 
 demo: .venv/installed
 	$(BIN)/python examples/make_model.py demo/model.pt
 	$(BIN)/convcheck compare demo/model.pt --backends relax,torch,onnxruntime,tensorrt:simulate
 
-test: .venv/installed-dev system-packages
+test: .venv/installed-dev system-packages compiled
 	$(BIN)/python -m pytest -n 2 -q -m "not long"
 
-test-long: .venv/installed-dev system-packages
+test-long: .venv/installed-dev system-packages compiled
 	$(BIN)/python -m pytest -n 2 -q -m long
+
+# Where Python is told to write no bytecode, each of the tests' workers would compile the source again.
+compiled: .venv/installed-dev
+	$(BIN)/python -m compileall -q convcheck frontends backends reports
 
 # The tests open reports in Chromium, and run OpenCL kernels on PoCL.
 system-packages:

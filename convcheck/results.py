@@ -192,7 +192,7 @@ class Check:
     changed: tuple[Change, ...] = ()
     """The first 100."""
     latency_ms: dict[str, int | float] = field(default_factory=dict)
-    """Taken while other checks ran: a rough guide, not a benchmark."""
+    """A rough guide, unless `bench` took it."""
     notes: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
     """The input shapes that it was built for, where it is built once for each."""

@@ -72,10 +72,12 @@ def test_the_profile_names_each_kernels_nodes(cli):
     assert layer["counters"] or "gives no CPU performance counters" in outcome.out
     assert [(kernel["name"], len(kernel["nodes"])) for kernel in profiles["tensorrt:simulate"]] == [("region_0", 5)]
     assert sum(kernel["share"] for kernel in profiles["onnxruntime"]) == pytest.approx(1)
+    assert all(kernel["origins"] for kernel in profiles["onnxruntime"] if kernel["name"].startswith("Conv"))
     trace = json.loads(next(Path("convcheck-out/profile").glob("*relax.trace.json")).read_text())["traceEvents"]
     assert len(trace) == sum(kernel["calls"] for kernel in profiles["relax"])
 
 
+@pytest.mark.long
 def test_tuning_resumes_and_is_applied(cli):
     import tvm
 

@@ -73,7 +73,7 @@ def test_names_stay_text_and_figures_stay_json(cli):
     assert "<script>[bold]\\x1b[2J" in outcome.out and "\x1b" not in outcome.out
     page = Path("convcheck-out/report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert not re.search(r"<script|<link|src=|href=|url\(|@import", page)
+    assert not re.search(r'<script|<link|src="(?!data:)|href="(?!#|repro/)|url\(|@import', page)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ ONNX_DEFECTS = {
     ),
     "LayerNormalization with a broadcast scale": (
         "relax",
-        "(float[2, 6, 6] x) => (float[2, 6, 6] y) { y = LayerNormalization <axis = 1> (x, scale, bias) }",
+        "(float[2, 6, 6] x) => (y) { n = LayerNormalization <axis = 1> (x, scale, bias)  y = Tanh(n) }",
         {"scale": (6,), "bias": (6,)},
     ),
     "Resize by a fractional scale": (
@@ -105,6 +105,7 @@ def build():
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("defect", ONNX_DEFECTS)
 def test_a_runtime_defect_is_caught_located_reproduced_and_repaired(cli, defect):
     backend, text, weights = ONNX_DEFECTS[defect]
@@ -120,6 +121,7 @@ def test_a_runtime_defect_is_caught_located_reproduced_and_repaired(cli, defect)
     assert [step.action for step in repair.plan.steps] == [remedy] and repair.report.passed
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("defect", TORCH_DEFECTS)
 def test_an_exporter_or_importer_defect_fails_its_own_check(cli, defect):
     backend, expression, failing = TORCH_DEFECTS[defect]

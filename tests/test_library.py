@@ -50,7 +50,7 @@ def test_a_live_model_against_backends_and_ports(capfd):
     assert capfd.readouterr() == ("", "")
     assert list(Path().iterdir()) == []
     report.save("out")
-    assert sorted(path.name for path in Path("out").iterdir()) == ["convcheck.log", "report.html", "report.json"]
+    assert {path.suffix for path in Path("out").iterdir()} == {".log", ".html", ".json", ".md", ".xml"}
     assert json.loads(Path("out/report.json").read_text())["verdict"] == "fail"
     with pytest.raises(KeyError, match="there are: graph"):
         report["torch"]

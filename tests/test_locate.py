@@ -138,7 +138,7 @@ def test_a_wrong_translation_of_a_keras_model_names_the_layer(monkeypatch):
 
     handlers = tf_op.get_opsets()[""]
     for table in (table for table in handlers if "Softsign" in table):
-        monkeypatch.setitem(table, "Softsign", (table["Softsign"][0], "Tanh", {}))
+        monkeypatch.setitem(table, "Softsign", (table["Softsign"][0], {"onnx_op": "Tanh"}))
     layers = [keras.layers.Dense(4), keras.layers.Activation("softsign", name="squash"), keras.layers.Dense(2)]
     check = convcheck.compare(keras.Sequential([keras.Input((3,)), *layers]), backends="onnxruntime", samples=2)[
         "graph"

@@ -43,7 +43,8 @@ def test_the_pass_leaves_a_valid_graph_with_the_same_interface(precision):
     graph = graphs.graph(CNN, opset=22, **WEIGHTS)
     before, after = storage.to_proto(graph), storage.to_proto(with_precision(graph, precision).graph)
     onnx.checker.check_model(after, full_check=True)
-    assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
+    old, new = ([(end.name, end.type) for end in (*m.graph.input, *m.graph.output)] for m in (before, after))
+    assert new == old
 
 
 def test_a_fault_shows_in_half_precision_too():

@@ -22,7 +22,8 @@ COMMAND = ["compare", "m.onnx", "--data", "feed.py:rows", "--backends", "onnxrun
 
 
 def figures(outcome):
-    return [{k: v for k, v in c.items() if k not in ("latency_ms", "durations_s")} for c in outcome.checks.values()]
+    checks = [check | {"search": (check["search"] or {}) | {"seconds": 0}} for check in outcome.checks.values()]
+    return [{k: v for k, v in c.items() if k not in ("latency_ms", "durations_s")} for c in checks]
 
 
 def test_a_killed_run_ends_with_the_figures_of_an_unbroken_one(cli):

@@ -17,6 +17,7 @@ from convcheck.graph import storage
 from convcheck.graph.model import input_specs, output_specs
 from convcheck.graph.origin import origin_of
 from convcheck.plugins import LoadOptions
+from convcheck.run.cache import Cache
 from convcheck.run.crew import Crew
 from convcheck.run.feeding import Feeding, choose_samples
 from convcheck.run.sources import LoadedSource, OpenSource, identify
@@ -245,7 +246,7 @@ class Towers(nn.Module):
 def test_inputs_are_inferred_and_confirmed(make, expected):
     with Crew(60) as crew:
         source = OpenSource(identify(make(), LoadOptions()), crew)
-        first, dataset = choose_samples(Feeding(), source, Translations(source, crew.scratch))
+        first, dataset = choose_samples(Feeding(), source, Translations(source, crew.scratch, Cache(None)))
     assert next(iter(dataset.notes)).endswith(f"confirmed by running: {expected}")
     if "ids" in first.inputs:
         assert set(np.concatenate([sample.inputs["ids"][0] for sample in dataset.samples()])) == set(range(11))

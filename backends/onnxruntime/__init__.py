@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from convcheck.graph import storage
-from convcheck.graph.model import Graph, weight_bytes
+from convcheck.graph.model import Graph, name_of, weight_bytes
 from convcheck.graph.origin import count_operators
 from convcheck.graph.precision import compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build, Profiler
@@ -71,7 +71,12 @@ class OnnxRuntime(Backend):
         from .session import profile
 
         model = storage.to_proto(graph).SerializeToString()
-        return lambda inputs, _: profile(model, self.optimizes, inputs)
+        # It names a kernel in its blocked layout after the result.
+        makers = {f"{value.name}_nchwc": (name_of(node),) for node in graph.graph for value in node.outputs}
+        return lambda inputs, _: [
+            replace(event, nodes=makers.get(event.nodes[0], event.nodes))
+            for event in profile(model, self.optimizes, inputs)
+        ]
 
     def file_names(self) -> tuple[str, ...]:
         return _FILE, f"{_FILE}.data"
