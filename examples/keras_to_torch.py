@@ -30,11 +30,12 @@ class Port(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        features = self.norm(self.conv(image.permute(0, 3, 1, 2))).relu()
+        features = self.norm(self.conv(image)).relu()
         logits: torch.Tensor = self.head(features.mean((2, 3)))
         return logits
 
 
+# The port is channels-first, so convcheck transposes its input.
 # torch's usual epsilon is not Keras's. allclose at 1e-3 would not notice.
 report = convcheck.compare(source, against=Port(epsilon=1e-5).eval())
 print(report)

@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from tvm.relax.frontend.onnx import from_onnx
 
+from convcheck.errors import Crashed
+from convcheck.plugins import Description
+from convcheck.run.pairing import Pairing
+from convcheck.tensors import TensorSpec
 from support import graphs
 
 
@@ -43,3 +48,28 @@ def test_a_port_that_drops_an_output_fails(cli):
     graphs.saved(graphs.model("(float[2, 3] x) => (float[2, 3] a) { a = Exp(x) }"), "port.onnx")
     outcome = cli("compare", "m.onnx", "--against", "port.onnx")
     assert (outcome.status, outcome.checks["port.onnx"]["message"]) == (1, "output 'b' is missing")
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("layout", ["channels-first", "channels-last"])
+def test_a_port_without_shapes_shows_its_layout_by_running(rank, layout):
+    convolution = getattr(torch.nn, f"Conv{rank}d")(3, 4, 2).requires_grad_(False)
+
+    def first(x):
+        return convolution(torch.tensor(x)).numpy()
+
+    def last(x):
+        return np.moveaxis(first(np.moveaxis(x, -1, 1)), 1, -1)
+
+    x = graphs.normal(2, 3, *(5, 6, 7)[:rank])
+    source, port, x = (first, last, x) if layout == "channels-last" else (last, first, np.moveaxis(x, 1, -1))
+    pairing = Pairing("port", Description("", "", (TensorSpec("x"),)), {})
+
+    def run(inputs):
+        try:
+            return {"y": port(inputs["x"])}
+        except RuntimeError as error:
+            raise Crashed(str(error)) from error
+
+    np.testing.assert_array_equal(pairing.run(run, {"x": x}, {"y": source(x)})["y"], source(x))
+    assert pairing.notes[0].startswith(f"it is {layout}")

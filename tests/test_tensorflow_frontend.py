@@ -151,3 +151,11 @@ def test_a_keras_cnn_converted_to_torch_has_the_same_gradients():
     assert len(list(port.parameters())) == len(model.trainable_weights) == len(wanted) - 1
     for (name, gradient), expected in zip(got.items(), [wanted["x"], *list(wanted.values())[1:]], strict=True):
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(), err_msg=name)
+
+
+def test_transposes_that_undo_each_other_are_gone():
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(4, 3), layers.LeakyReLU(), layers.MaxPool2D()])
+    source, x = opened(model), normal(1, 8, 8, 3)
+    assert_translates(source, x, model(x))
+    graph = source.translate({source.describe().inputs[0].name: x})
+    assert sum(node.op_type == "Transpose" for node in graph.graph) == 2

@@ -11,6 +11,8 @@ from convcheck.codegen.spelling import Names, identifier, remark
 
 # A letter that no cleaned name and no literal holds.
 _VARIABLE = re.compile(r"ᐅ\d+")
+# A call of a layer, other than a normalization, gives a tensor another meaning.
+_LAYER = re.compile(r"self\.(?![\w.]*(norm|bn))[\w.]+\(")
 _LONGEST_MERGED = 72
 _PLAIN_NAMES = ("x", "y", "z", "h", "t", "u", "v", "w")
 
@@ -106,7 +108,8 @@ class Body:
             for target in [target for target in statement.targets if target in last_read]:
                 tensors = set(statement.reads) - self._variables.sizes
                 offered = [named[v] for v in sorted(tensors) if named.get(v) in freed]
-                named[target] = choose(self._variables.hints[target], offered, len(tensors) == 1)
+                is_chain = len(tensors) == 1 and not _LAYER.search(expression)
+                named[target] = choose(self._variables.hints[target], offered, is_chain)
                 live.add(named[target])
             targets = [named.get(target, "_") for target in statement.targets] + ["*_"] * statement.has_rest
             expression = (

@@ -1,5 +1,6 @@
 """Pairing a port's inputs and outputs with the source's."""
 
+import contextlib
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
@@ -43,23 +44,28 @@ class Pairing:
                         f"and the sample has {show_shape(inputs[name].shape)}"
                     )
                 self._moved.add(name)
-        images = {name for name, spec in self._inputs.items() if spec.shape is None and inputs[name].ndim == 4}
         try:
             results = runner(self.feed(inputs))
         except Crashed as error:
-            if self._layout or not images:
-                raise
-            # A port that declares no shapes can only show its layout by running.
-            self._layout, self._moved = "channels-last", images
-            try:
-                results = runner(self.feed(inputs))
-            except Crashed:
-                raise error from None
+            results = self._in_another_layout(runner, inputs, error)
         if self._layout:
             self.notes += (
                 f"it is {self._layout}: {listing(sorted(self._moved))} went in, and maps came out, transposed",
             )
         return results
+
+    def _in_another_layout(self, runner: Runner, inputs: Tensors, error: Crashed) -> Tensors:
+        """A port that declares no shapes can only show its layout by running."""
+        assert self._inputs is not None
+        maps = [name for name, spec in self._inputs.items() if spec.shape is None and inputs[name].ndim > 2]
+        if maps and not self._layout:
+            shape = max((inputs[name].shape for name in maps), key=len)
+            self._moved = {name for name in maps if inputs[name].ndim == len(shape)}
+            # The shorter of the two axes is the likelier to hold the channels.
+            for self._layout in sorted(_LAYOUTS, key=lambda layout: shape[_LAYOUTS[layout][0]]):
+                with contextlib.suppress(Crashed):
+                    return runner(self.feed(inputs))
+        raise error
 
     def feed(self, inputs: Tensors) -> Tensors:
         assert self._inputs is not None

@@ -12,7 +12,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 
 from convcheck.graph.finish import finish
 from convcheck.graph.lowering.rewriter import Rewriter, apply
-from convcheck.graph.model import Graph, Value, all_nodes, name_of
+from convcheck.graph.model import Graph, Value, all_nodes, attribute, name_of, reads
 from convcheck.graph.origin import Origin, keep_source_name
 from convcheck.graph.types import infer_types
 from convcheck.plugins import Intermediate
@@ -68,7 +68,18 @@ def _convert(
     for node in [node for node in all_nodes(graph) if node.op_type in ("Erfc", "TFL_GELU")]:
         infer_types(graph)  # What follows the last of them has had no types.
         apply(_erfc if node.op_type == "Erfc" else _gelu, node, graph, None)
+    _cancel_transposes(graph)
     return finish(graph, lambda _: Origin())
+
+
+def _cancel_transposes(graph: Graph) -> None:
+    """It changes the layout around each layer, and leaves some changes that undo each other."""
+    for node in [node for node in graph.graph if node.op_type == "Transpose"]:
+        before = reads(node)[0].producer()
+        if before is not None and before.op_type == "Transpose" and not node.outputs[0].is_graph_output():
+            first, second = attribute(before, "perm"), attribute(node, "perm")
+            if first and second and [first[axis] for axis in second] == sorted(first):
+                node.outputs[0].replace_all_uses_with(reads(before)[0])
 
 
 def _erfc(write: Rewriter, x: Value) -> Value:
