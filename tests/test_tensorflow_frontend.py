@@ -13,6 +13,7 @@ from keras import layers
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import convcheck
+from convcheck.backends.torch.source import write_source
 from convcheck.errors import UsageError
 from convcheck.graph.origin import origin_of
 from convcheck.plugins import LoadOptions
@@ -151,6 +152,14 @@ def test_a_keras_cnn_converted_to_torch_has_the_same_gradients():
     assert len(list(port.parameters())) == len(model.trainable_weights) == len(wanted) - 1
     for (name, gradient), expected in zip(got.items(), [wanted["x"], *list(wanted.values())[1:]], strict=True):
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(), err_msg=name)
+
+
+def test_an_untrained_model_keeps_its_zero_biases():
+    body = [layers.Conv2D(4, 3), layers.GlobalAveragePooling2D(), layers.LayerNormalization(), layers.Dense(2)]
+    source, x = opened(model := keras.Sequential([keras.Input((8, 8, 3)), *body])), normal(1, 8, 8, 3)
+    assert_translates(source, x, model(x))
+    written = write_source(source.translate({source.describe().inputs[0].name: x}))
+    assert len(written.weights) == len(model.weights) and "reduce_mean" not in written.text
 
 
 def test_transposes_that_undo_each_other_are_gone():

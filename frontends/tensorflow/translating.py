@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 import tensorflow as tf
-from tf2onnx import optimizer, tf_loader, tfonnx
+from tf2onnx import optimizer, tfonnx
 
 from convcheck.graph.finish import finish
 from convcheck.graph.lowering.rewriter import Rewriter, apply
@@ -18,6 +18,7 @@ from convcheck.graph.types import infer_types
 from convcheck.plugins import Intermediate
 from convcheck.tensors import Tensors
 
+from .freezing import frozen
 from .layers import scope_origin
 
 _OPSET = 18
@@ -29,17 +30,17 @@ def from_function(function: Any, inputs: list[str], outputs: list[str], origin: 
     fed = [tensor.name for tensor in function.inputs[: len(inputs)]]
     fetched = [tensor.name for tensor in function.outputs]
     with tf.device("/cpu:0"):
-        frozen = tf_loader.from_function(function, fed, fetched)
+        definition = frozen(function, fed, fetched)
         with tf.Graph().as_default() as graph:
-            tf.import_graph_def(frozen, name="")
+            tf.import_graph_def(definition, name="")
             return _convert(graph, inputs, outputs, origin, input_names=fed, output_names=fetched)
 
 
 def inner_tensors(function: Any, inputs: Tensors, origin: Callable[[str, str], Origin]) -> list[Intermediate]:
     """Those of the frozen graph that tf2onnx reads, whose names it gives to the values."""
     fed = [tensor.name for tensor in function.inputs[: len(inputs)]]
-    frozen = tf_loader.from_function(function, fed, [tensor.name for tensor in function.outputs])
-    whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(frozen, name=""), [])
+    definition = frozen(function, fed, [tensor.name for tensor in function.outputs])
+    whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
     made = (op for op in whole.graph.get_operations() if op.type not in ("Const", "Placeholder"))
     tensors = [tensor for op in made for tensor in op.outputs if tensor.dtype.is_floating and tensor.consumers()]
     results = whole.prune(fed, tensors)(*map(tf.constant, inputs.values()))

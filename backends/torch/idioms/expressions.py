@@ -142,7 +142,16 @@ def padded(x: str, pads: list[int], value: str | None = None) -> str:
     return call("F.pad", x, literal(tuple(amounts)), *[f"value={value}"] * bool(value)) if amounts else x
 
 
-def reduce(method: str, write: TorchWriter, node: Node, x: Value, axes: Any, *, keepdims: bool = True) -> str | None:
+def reduce(
+    method: str,
+    write: TorchWriter,
+    node: Node,
+    x: Value,
+    axes: Any,
+    *,
+    keepdims: bool = True,
+    noop_with_empty_axes: bool = False,
+) -> str | None:
     if not isinstance(axes, list) or not axes or not is_floating(x) or 0 in (spec_of(x).shape or ()):
         return None
     dim = axes[0] if len(axes) == 1 else tuple(axes)
