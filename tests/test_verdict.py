@@ -229,3 +229,16 @@ def test_merged_measurements_equal_those_of_the_whole():
     assert merged.mean_abs == pytest.approx(error.mean())
     assert merged.rms == pytest.approx(np.sqrt(np.square(error).mean()))
     assert merged.cosine == pytest.approx((got * reference).sum() / np.linalg.norm(got) / np.linalg.norm(reference))
+
+
+@pytest.mark.parametrize("length", [64, 400])
+def test_a_spectrum_passes_with_its_exact_zeros_and_fails_under_another_window(length):
+    def graph(window):
+        text = f"(float[1, {3 * length}, 1] x) => (y) {{ y = STFT(x, step, window) }}"
+        return graphs.graph(text, step=np.int64(length // 2), window=np.float32(window))
+
+    source, samples = graph(np.hanning(length)), [{"x": graphs.normal(1, 3 * length, 1, seed=n)} for n in range(2)]
+    check = judge(source, graphs.build_here("torch", source, samples[0]).run, samples)
+    assert (check.status, check.outputs[0].rule) == ("pass", "envelope")
+    periodic = graph(np.hanning(length + 1)[:-1])
+    assert judge(source, lambda inputs: graphs.plain(periodic, inputs), samples).status == "fail"

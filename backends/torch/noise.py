@@ -137,6 +137,8 @@ class Noise:
             noisy.add_(self._draw(y), alpha=4 * E * self._gain)
         if node.op_type in ("Resize", "Upsample") and attribute(node, "mode", "nearest") != "nearest":
             noisy.addcmul_(_coordinate_error(arguments[0], y), self._draw(y), value=self._gain)
+        if node.op_type in ("DFT", "STFT"):
+            noisy.addcmul_(_transform_error(node, arguments, y), self._draw(y), value=self._gain)
         rounded = noisy if dtype == ir.DataType.DOUBLE else noisy.to(held_as)
         if math.isfinite(rounded.sum(dtype=torch.promote_types(rounded.dtype, torch.float32))):
             return noisy.copy_(rounded)
@@ -180,6 +182,20 @@ def _unit(dtype: ir.DataType | None) -> float:
 
 def _sum_noise(node: Node, terms: int, dtype: ir.DataType | None) -> float:
     return max(TF32_EPS / 2 if is_tf32(node) else _unit(dtype), E * math.sqrt(terms), E * terms / 32)
+
+
+def _transform_error(node: Node, arguments: list[Any], y: Tensor) -> Tensor:
+    """It is spread evenly over a spectrum. A length that is no power of two needs angles that grow with it."""
+    if node.op_type == "STFT":
+        step, window, given = (*arguments[1:], None, None)[:3]
+        axis, length = 2, given or (step if window is None else len(window))
+    else:
+        is_old = node.graph is not None and node.graph.opset_imports.get("", 20) < 20
+        axis = arguments[2] if len(arguments) > 2 else attribute(node, "axis", 1 if is_old else -2)
+        length = (*arguments[1:], None)[0] or max(arguments[0].shape[axis], y.shape[axis])
+    count = int(length or 1)
+    share = E * (count if count & (count - 1) else count.bit_length())
+    return share * y.square().mean((axis, -1), keepdim=True).sqrt()
 
 
 def _coordinate_error(x: Tensor, y: Tensor) -> Tensor:

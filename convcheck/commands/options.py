@@ -80,7 +80,7 @@ class Job:
     cache: Cache
     command: str
     arguments: tuple[str, ...]
-    """As they are written in a call."""
+    """As they are written in a call, with `data` first."""
 
     def spec(self, spec: Spec) -> Spec:
         """With a target that the config describes spelled out."""
@@ -126,7 +126,10 @@ def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> J
         plan,
         Cache.of(shared.get("cache", True)),
         shared.get("command", ""),
-        tuple(f"{key}={_spelled(value)}" for key, value in shared.items() if value is not None),
+        (
+            _spelled(data) if data is None or isinstance(data, str | os.PathLike) else "data",
+            *(f"{key}={_spelled(value)}" for key, value in shared.items() if value is not None),
+        ),
     )
 
 

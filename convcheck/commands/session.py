@@ -192,15 +192,11 @@ class Session:
 
     def _call(self) -> str:
         """The library's call, with a word in the place of what it cannot spell."""
-        model, feeding = self._job.model, self._job.feeding
+        model, (data, *arguments) = self._job.model, self._job.arguments
         backends = [c.name for c in self._tallies if isinstance(c, BackendContender) and c.name != GRAPH_CHECK]
-        words = [
-            "model" if model.is_live else repr(model.label),
-            "None" if feeding.reader is None else "data",
-            f"backends={backends}",
-        ]
+        words = ["model" if model.is_live else repr(model.label), data, f"backends={backends}"]
         words += ["against=ports"] * any(not isinstance(c, BackendContender) for c in self._tallies)
-        return f"convcheck.compare({', '.join([*words, *self._job.arguments])})"
+        return f"convcheck.compare({', '.join([*words, *arguments])})"
 
     def _detections(self, graph: Graph) -> tuple[str, ...]:
         """Not a count of them, which has no rows to move."""

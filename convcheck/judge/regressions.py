@@ -12,7 +12,7 @@ _SHARE_NOISE = 1e-9
 def regressions(old: Report, new: Report) -> list[str]:
     checks = {check.name: check for check in new.checks}
     lines = [
-        f"{check.name}: it is new, and {check.status}"
+        f"{check.name}: it is new, with the status {check.status}"
         for check in new.checks
         if not check.passed and check.name not in {c.name for c in old.checks}
     ]

@@ -17,4 +17,5 @@ from . import (  # noqa: F401  (importing a family fills the table)
     recurrent,
     reduction,
     sampling,
+    spectra,
 )

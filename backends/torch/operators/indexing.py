@@ -138,3 +138,18 @@ def non_max_suppression(
             order = order if score_threshold is None else order[row[order] > score_threshold]
             kept += [[image, label, box] for box in survivors(corners[image], order, iou_threshold, most)]
     return torch.tensor(kept, dtype=torch.int64).reshape(-1, 3)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    axis %= cache.dim()
+    places = torch.arange(update.shape[axis]).reshape([-1] + [1] * (cache.dim() - 1 - axis))
+    places = places if starts is None else places + starts.reshape([-1] + [1] * (cache.dim() - 1))
+    return cache.scatter(axis, (places % cache.shape[axis] if mode == "circular" else places).expand_as(update), update)
