@@ -8,23 +8,45 @@ import onnx
 import pytest
 
 import convcheck
+from convcheck.cluster.joining import starting_here
 from support import graphs
 from support.command import UNRULY
 
 pytestmark = pytest.mark.long
 
-os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# For every Python process that starts: what it would send beyond this machine is noted, and stopped.
+WATCH = """
+import sys
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        place = arguments if event == "socket.getaddrinfo" else arguments[1]
+        if isinstance(place, tuple) and place[0] not in (None, "", "localhost", "127.0.0.1", "::1"):
+            print(sys.orig_argv, event, place, file=open({log!r}, "a"))
+            raise OSError("not this machine")
+sys.addaudithook(watch)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _on_this_machine_only(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("watch")
+    (log := folder / "log").touch()
+    (folder / "sitecustomize.py").write_text(WATCH.format(log=str(log)))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    yield
+    assert log.read_text() == ""
 
 
 @pytest.fixture
 def cluster():
-    from ray.cluster_utils import Cluster
-
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    cluster.worker = cluster.add_node(**node)
-    cluster.wait_for_nodes()
-    yield cluster
+    with starting_here():
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        cluster.worker = cluster.add_node(**node)
+        cluster.wait_for_nodes()
+        yield cluster
     cluster.shutdown()
 
 
