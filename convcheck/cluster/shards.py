@@ -44,6 +44,13 @@ class _Brief:
     uses_cache: bool
 
 
+@dataclass(frozen=True)
+class _Sent:
+    shard: list[Sample]
+    station: Any
+    promise: Any
+
+
 class Shards:
     def __init__(
         self, ray: Any, model: Model, contenders: Sequence[BackendContender], timeout: float, cache: Cache
@@ -57,35 +64,49 @@ class Shards:
         checks = [(contender.spec, contender.plan) for contender in contenders]
         self._ray, self._names = ray, [contender.name for contender in contenders]
         self._brief = ray.put(_Brief(model, checks, Parcel.of(ray, paths), Path.cwd(), timeout, cache.root is not None))
-        # A station whose node is lost starts again on another, and its shards run again there.
-        station = ray.remote(num_cpus=0, max_restarts=MOST_RETRIES, max_task_retries=MOST_RETRIES)(Station)
+        self._station = ray.remote(num_cpus=0)(Station)
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes] or ["DEFAULT"]
-        self.stations = [station.options(scheduling_strategy=place).remote(self._brief) for place in places]
+        self._stations = collections.deque(map(self._open, places))
+        self.nodes = len(places)
 
     def answers(self, samples: Iterable[Sample], skipped: int) -> Iterator[tuple[Sample, Answer | None]]:
         """The first `skipped` samples, which an earlier run has seen, get none."""
-        rest, pending = iter(samples), collections.deque[tuple[list[Sample], Any]]()
+        rest, pending = iter(samples), collections.deque[_Sent]()
         yield from ((sample, None) for sample in itertools.islice(rest, skipped))
-        for station in itertools.cycle(self.stations):
+        while True:
             if shard := list(itertools.islice(rest, _SAMPLES_IN_A_SHARD)):
-                pending.append((shard, station.run.remote([(s.inputs, s.expected is None) for s in shard])))
+                pending.append(self._send(shard))
             if not pending:
                 return
-            if not shard or len(pending) >= _SHARDS_FOR_A_NODE * len(self.stations):
-                yield from self._received(*pending.popleft())
+            if not shard or len(pending) >= _SHARDS_FOR_A_NODE * self.nodes:
+                sent = pending.popleft()
+                yield from zip(sent.shard, self._received(sent), strict=True)
 
     def close(self) -> None:
-        for station in self.stations:
+        for station in self._stations:
             station.__ray_terminate__.remote()
 
-    def _received(self, shard: list[Sample], reference: Any) -> Iterator[tuple[Sample, Answer]]:
+    def _open(self, place: Any) -> Any:
+        return self._station.options(scheduling_strategy=place).remote(self._brief)
+
+    def _send(self, shard: list[Sample]) -> _Sent:
+        if not self._stations:
+            self._stations.append(self._open("DEFAULT"))
+        self._stations.rotate()
+        station = self._stations[0]
+        return _Sent(shard, station, station.run.remote([(s.inputs, s.expected is None) for s in shard]))
+
+    def _received(self, sent: _Sent, retries: int = MOST_RETRIES) -> list[Answer]:
+        """Ray's own retries would be used up on a lost node before it had noticed the loss."""
         try:
-            answers = self._ray.get(reference)
+            return list(self._ray.get(sent.promise))
         except self._ray.exceptions.RayError as error:
+            if retries and not isinstance(error, self._ray.exceptions.RayTaskError):
+                self._stations = collections.deque(s for s in self._stations if s is not sent.station)
+                return self._received(self._send(sent.shard), retries - 1)
             lost = Crashed(f"the cluster could not run it: {brief(getattr(error, 'cause', None) or error)}")
-            answers = [Answer(None, dict.fromkeys(self._names, lost), {})] * len(shard)
-        return zip(shard, answers, strict=True)
+            return [Answer(None, dict.fromkeys(self._names, lost), {})] * len(sent.shard)
 
 
 class Station:

@@ -117,11 +117,7 @@ class Session:
         self._checkpoint = Checkpoint(out, self._identity() if out else {}, self._tallies)
         notes = [self._checkpoint.restore()] if resume else []
         turns = [list(self._tallies)] if self._shards else lineup.in_turns(list(self._tallies), self._graph)
-        notes += (
-            [f"the samples ran on a Ray cluster of {counted(len(self._shards.stations), 'node')}"]
-            if self._shards
-            else []
-        )
+        notes += [f"the samples ran on a Ray cluster of {counted(self._shards.nodes, 'node')}"] if self._shards else []
         if len(turns) > 1 or self.is_for_repair:
             self._dataset = spooled(self._dataset, self._crew.scratch / "samples")
         dataset = self._dataset

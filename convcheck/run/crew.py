@@ -62,7 +62,8 @@ class Crew:
             self._log = stack.enter_context((self.scratch / "log").open("a", buffering=1, errors="replace"))
             stack.callback(self._close_workers)
             self._threads = stack.enter_context(ThreadPoolExecutor(_MOST_THREADS, "convcheck"))
-            self._threads.submit(self._watch)
+            # Python waits for a pool's threads before `atexit`, where a crew that outlives its block is ended.
+            threading.Thread(target=self._watch, daemon=True).start()
             self._stack = stack.pop_all()
         return self
 
