@@ -82,7 +82,7 @@ class Inquiry:
             whole = dataclasses.replace(
                 lead.check.regions[0],
                 status=lead.check.status,
-                z=max((o.z or 0 for o in lead.check.outputs), default=None),
+                z=max((o.z for o in lead.check.outputs if o.z is not None), default=None),
             )
             lead = dataclasses.replace(lead, check=dataclasses.replace(lead.check, regions=(whole,)))
         if not searches and not self._has_more_to_do(lead.check):
