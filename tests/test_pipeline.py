@@ -96,3 +96,18 @@ def test_vectorized_functions_are_accurate_everywhere(operator, exact):
     )
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(got["y"], exact(np.float64(x)).astype(np.float32), rtol=5e-7, atol=1.2e-38)
+
+
+@pytest.mark.parametrize("dtype", ["float", "double"])
+@pytest.mark.parametrize(("shape", "axis"), [((6, 37), -1), ((6, 3), 1), ((6, 32, 2, 3), 1), ((40, 6), 0)])
+def test_log_softmax_keeps_log_probabilities_near_zero(dtype, shape, axis):
+    rows = np.moveaxis(normal(*shape), axis, -1).astype({"float": np.float32, "double": np.float64}[dtype])
+    rows[0, ..., 1] += 45
+    rows[1, ..., :2] = 7
+    rows[2, ..., 0], rows[3, ..., 2], rows[4] = -np.inf, np.nan, -np.inf
+    x = {"x": np.moveaxis(rows, -1, axis).copy()}
+    graph = graphs.graph(f"({dtype}{list(shape)} x) => (y) {{ y = LogSoftmax <axis = {axis}> (x) }}")
+    with np.errstate(invalid="ignore"):
+        shifted = np.float64(rows) - rows.max(-1, keepdims=True)
+    exact = shifted - np.log1p(np.exp(np.sort(shifted)[..., :-1]).sum(-1, keepdims=True))
+    np.testing.assert_allclose(np.moveaxis(build_here("relax", graph, x).run(x)["y"], axis, -1), exact, rtol=1e-5)

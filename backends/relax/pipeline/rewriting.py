@@ -252,6 +252,14 @@ class _Rewriter(Emitter):
             return None
         return self._result(plain=self.kernel(rows.softmax, [self.plain(x)], self.processor.lanes(x.dtype)))
 
+    def _log_softmax(self, call: relax.Call, x: Tensor) -> Tensor | None:
+        if len(x.shape) < 2 or x.dtype not in _FLOATS:
+            return None
+        order = sorted(range(len(x.shape)), key=lambda axis: axis == call.attrs.axis % len(x.shape))
+        y = self.kernel(rows.log_softmax, [self._permuted(x, order)], self.processor.lanes(x.dtype))
+        moved = Tensor(tuple(x.shape[axis] for axis in order), x.dtype, plain=y)
+        return self._result(transpose=(moved, np.argsort(order).tolist()))
+
     def _layer_norm(self, call: relax.Call, x: Tensor, *weights: Any) -> Tensor | None:
         how = call.attrs
         if (
@@ -331,6 +339,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "nn.batch_norm": _Rewriter._batch_norm,
     "nn.pad": _Rewriter._pad,
     "nn.softmax": _Rewriter._softmax,
+    "nn.log_softmax": _Rewriter._log_softmax,
     "nn.layer_norm": _Rewriter._layer_norm,
     "matmul": _Rewriter._matmul,
     "permute_dims": _Rewriter._permute,

@@ -1,4 +1,4 @@
-"""Softmax, layer normalization and reductions along the last axis, with a partial result in each vector lane."""
+"""Softmaxes, layer normalization and reductions along the last axis, with a partial result in each vector lane."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,6 +46,20 @@ def softmax(x: te.Tensor, lanes: int) -> te.Tensor:
     powers = compute(shape, lambda *i: te.exp(x[i] - top(i[:-1])), STAGED)
     total = _reduced("sum", shape, lanes, lambda row, n: powers[(*row, n)])
     return compute(shape, lambda *i: powers[i] * (tirx.const(1, x.dtype) / total(i[:-1])), "result")
+
+
+def log_softmax(x: te.Tensor, lanes: int) -> te.Tensor:
+    """The largest term is left out of the sum, since beside its 1 a log-probability near 0 would be lost."""
+    shape, zero, one = sizes_of(x), tirx.const(0, x.dtype), tirx.const(1, x.dtype)
+    top = _reduced("max", shape, lanes, lambda row, n: x[(*row, n)])
+    shifted = compute(shape, lambda *i: x[i] - top(i[:-1]), STAGED)
+    powers = compute(shape, lambda *i: tirx.Select(shifted[i].equal(zero), zero, te.exp(shifted[i])), STAGED)
+    rest = _reduced("sum", shape, lanes, lambda row, n: powers[(*row, n)])
+    tops = _reduced("sum", shape, lanes, lambda row, n: tirx.Select(shifted[(*row, n)].equal(zero), one, zero))
+    # Were it one expression, TVM might add the two sums before it took the 1 away.
+    ties = compute(shape[:-1], lambda *row: tops(row) - one, STAGED)
+    logarithm = compute(shape[:-1], lambda *row: tirx.log1p(rest(row) + ties[row]), STAGED)
+    return compute(shape, lambda *i: shifted[i] - logarithm[i[:-1]], "result")
 
 
 def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor, epsilon: float, lanes: int) -> te.Tensor:
