@@ -1,6 +1,7 @@
 """`compare` and `assert_equivalent` on live models and ports."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ def test_the_exporters_trouble_stops_the_backends_and_never_the_users_port(capfd
     same = lambda x: Unexportable()(torch.from_numpy(x))  # noqa: E731
     report = convcheck.compare(Unexportable(), normal(9), backends="onnxruntime", against=same)
     assert [check.status for check in report.checks] == ["unsupported", "unsupported", "pass"]
-    assert "cannot export" in report["graph"].message
+    assert re.search(r"cannot export.*histogram.*test_library.py:\d+.*bessel_j0", report["graph"].message)
     assert "scale-relative default" in report["<lambda>"].notes[0]
     assert capfd.readouterr() == ("", "")
 

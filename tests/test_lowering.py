@@ -16,6 +16,9 @@ LOOP = """y, steps = Loop(trips, "", x) <body = b (int64 i, bool go, float[4, 2,
     (bool on, float[4, 2, 3] t, float[4, 2, 3] u) { on = Identity(go)  t = Tanh(s)  u = Add(t, x) }>"""
 SCAN = """last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_directions = [1], body = b
     (float[2, 3] s, float[2, 3] row) => (float[2, 3] t, float[2, 3] u) { t = Add(s, row)  u = Sin(t) }>"""
+SEQUENCE = """t = Tanh(x)  r = Relu(x)  made = SequenceConstruct(x, x, t)  same = Identity(made)
+    longer = SequenceInsert(same, r, place)  edited = SequenceErase(longer, first)"""
+PLACES = {"place": np.array(-1), "first": np.array(0)}
 CASES = {
     "LSTM": (
         'y, h, c = LSTM <hidden_size = 5, direction = "bidirectional"> (x, w, r, b, lengths, "", "", p)',
@@ -32,6 +35,13 @@ CASES = {
     "Loop": (LOOP, {"trips": np.array(3)}),
     "Scan": (SCAN, {"start": (2, 3)}),
     "Resize": ('y = Resize <mode = "linear"> (x, "", scales)', {"scales": np.float32([1, 1.5, 2.5])}),
+    "STFT": (
+        "r = Reshape(x, shape)  y = STFT(r, step, w)",
+        {"shape": np.array([2, 12, 1]), "step": np.array(3), "w": (4,)},
+    ),
+    "DFT": ("t = Transpose <perm = [0, 2, 1]> (x)  y = DFT(t, length)", {"length": np.array(4)}),
+    "ConcatFromSequence": (f"{SEQUENCE}  y = ConcatFromSequence <axis = 1, new_axis = 1> (edited)", PLACES),
+    "SequenceAt": (f"{SEQUENCE}  y = SequenceAt(edited, place)", PLACES),
     "LpNormalization": ("y = LpNormalization <p = 1> (x)", {}),
     "InstanceNormalization": ("y = InstanceNormalization(x, s, b)", {"s": (2,), "b": (2,)}),
 }
@@ -60,6 +70,15 @@ def test_relax_runs_what_its_importer_lacks_and_says_so(operator):
     build = build_here("relax", graph, inputs)
     assert f"lowered to simpler operators, which it has: 1 node ({operator})" in build.notes
     np.testing.assert_allclose(build.run(inputs)["y"], plain(graph, inputs)["y"], atol=2e-6)
+
+
+def test_relax_runs_a_loop_that_collects_a_sequence():
+    text = """(float[3] x) => (y) { none = SequenceEmpty()
+        rows = Loop(trips, "", none) <body = b (int64 i, bool go, seq(float[3]) s) => (bool on, seq(float[3]) t)
+            { on = Identity(go)  f = Cast <to = 1> (i)  row = Add(x, f)  t = SequenceInsert(s, row) }>
+        y = ConcatFromSequence <axis = 0> (rows) }"""
+    graph, x = graphs.graph(text, trips=np.array(3)), np.float32([0, 10, 20])
+    assert build_here("relax", graph, {"x": x}).run({"x": x})["y"].tolist() == [0, 10, 20, 1, 11, 21, 2, 12, 22]
 
 
 def test_all_that_is_still_lacking_is_listed_at_once():

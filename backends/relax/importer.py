@@ -28,6 +28,8 @@ _KNOWN = frozenset(
     {("com.microsoft" if name in _CONTRIBUTED else "", name) for name in onnx_frontend._get_convert_map()}
     | {("", "If"), ("com.microsoft", "Gelu"), (REGION_DOMAIN, REGION_OPERATOR)}
 )
+# The importer takes an Identity of a sequence for its first tensor, over which these would iterate for ever.
+_OF_A_SEQUENCE = ("ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength")
 # A trial import needs the values of shapes and tables, but not of weights.
 _LARGEST_IN_A_TRIAL = 4096
 
@@ -123,6 +125,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
         name = attrs["tvm_custom"]["name"]
         self._converting = self._graph_nodes[name]
+        if op_name in _OF_A_SEQUENCE and isinstance(inputs[0].ty, relax.TensorType):
+            raise Unsupported("the items of its sequence are not known")
         if self._converting.domain != REGION_DOMAIN:
             return super()._convert_operator(op_name, inputs, attrs, opset)
         types = [_type_of(value) for value in self._converting.outputs]

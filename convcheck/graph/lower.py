@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convcheck.errors import Unsupported
 from convcheck.graph.finish import finish
-from convcheck.graph.lowering import arithmetic, functions, loops, quantized, recurrent, resize
+from convcheck.graph.lowering import arithmetic, functions, loops, quantized, recurrent, resize, sequences, spectra
 from convcheck.graph.lowering.opsets import with_opset
 from convcheck.graph.lowering.rewriter import Rewrite, apply
 from convcheck.graph.model import Graph, Node, all_nodes, bodies
@@ -15,7 +15,7 @@ from convcheck.graph.precision import SUMS, compute_in_float32
 
 _REWRITES: dict[str, Rewrite] = {
     name: rewrite
-    for family in (arithmetic, loops, quantized, recurrent, resize)
+    for family in (arithmetic, loops, quantized, recurrent, resize, sequences, spectra)
     for name, rewrite in family.REWRITES.items()
 }
 _DEEPEST = 6

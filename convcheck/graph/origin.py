@@ -19,6 +19,10 @@ class Origin:
     operator: str = ""
     """The operator in the source's framework."""
 
+    @property
+    def place(self) -> str:
+        return ", ".join(filter(None, [self.module, self.source]))
+
 
 def origin_of(node: Node) -> Origin:
     return Origin(*(node.metadata_props.get(f"convcheck.{name}", "") for name in _FIELDS))
@@ -43,8 +47,7 @@ def keep_source_name(value: Value) -> None:
 
 def describe(node: Node) -> str:
     """`Resize 'n3' (decoder.up, net.py:41)`."""
-    origin = origin_of(node)
-    place = ", ".join(filter(None, [origin.module, origin.source]))
+    place = origin_of(node).place
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     return f"{operator} '{node.name}'" + (f" ({place})" if place else "")
 

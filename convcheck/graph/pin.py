@@ -17,6 +17,7 @@ from convcheck.graph.model import (
     bodies,
     constant,
     declares_true_shapes,
+    fresh_name,
     name_of,
     reads,
     spec_of,
@@ -126,7 +127,7 @@ def _replace_by_constant(value: Value, array: Array, top: ir.Graph) -> None:
     node = value.producer()
     assert node is not None
     tensor = ir.tensor(array)
-    weight = ir.val(f"{value.name}/folded", tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    weight = ir.val(fresh_name(f"{value.name}/folded", top.initializers), tensor.dtype, ir.Shape(array.shape), const_value=tensor)
     top.register_initializer(weight)
     _forward(weight, value, node, top)
 

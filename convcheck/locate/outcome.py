@@ -70,6 +70,5 @@ def _shared(origins: Sequence[Origin]) -> Origin:
 
 
 def _group(ids: Sequence[str], kinds: Sequence[str], origin: Origin) -> str:
-    place = ", ".join(filter(None, [origin.module, origin.source]))
     members = listing((f"{kind} '{name}'" for kind, name in zip(kinds, ids, strict=True)), 4)
-    return f"{counted(len(ids), 'node')} ({members}{f'; {place}' if place else ''})"
+    return f"{counted(len(ids), 'node')} ({members}{f'; {origin.place}' if origin.place else ''})"

@@ -1,6 +1,7 @@
 """Translating through torch's exporters, with their optimizers off."""
 
 import contextlib
+import functools
 import logging
 import tempfile
 import warnings
@@ -12,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from convcheck.errors import Unsupported, brief
+from convcheck.errors import Unsupported, brief, listing
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, add_note, all_nodes, name_of, reads, spec_of, vouch_for_shapes
@@ -22,7 +23,7 @@ from convcheck.tensors import leaf_paths
 
 from .caches import opened
 from .calling import Calling
-from .origins import WRAPPED, exported_origin, traced_origin
+from .origins import WRAPPED, exported_origin, fx_origin, traced_origin
 
 _OPSET = 20
 
@@ -97,17 +98,41 @@ def to_graph(
     try:
         graph = _by_tracing(flat, tensors, flat.inputs, outputs)
     except Exception as error:
-        raise Unsupported(f"torch cannot export the model to ONNX: {refusal}") from error
+        raise Unsupported(
+            f"torch cannot export the model to ONNX: {_untranslatable(flat, tensors) or refusal}"
+        ) from error
     add_note(graph, f"the graph is a trace, which keeps one path through the code, because of {refusal}")
     return graph
 
 
 def as_translated(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     """The program whose operators the exporter translates, and after which it names the graph's values."""
-    from torch.onnx._internal.exporter import _core, _registration
+    from torch.onnx._internal.exporter import _core
 
-    registry = _registration.ONNXRegistry.from_torchlib(opset_version=_OPSET)
-    return _core._prepare_exported_program_for_export(torch.export.export(flat, tensors), registry=registry)
+    return _core._prepare_exported_program_for_export(torch.export.export(flat, tensors), registry=_registry())
+
+
+@functools.cache
+def _registry() -> Any:
+    from torch.onnx._internal.exporter import _registration
+
+    return _registration.ONNXRegistry.from_torchlib(opset_version=_OPSET)
+
+
+def _untranslatable(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> str:
+    """Every operator that the exporter lacks, with its origins. The exporter itself stops at the first."""
+    from torch.onnx._internal.exporter._dispatching import dispatch
+
+    try:
+        nodes = as_translated(flat, tensors).graph.nodes
+    except Exception:  # It did not get as far as the operators.
+        return ""
+    places: dict[str, dict[str, None]] = {}
+    for node in nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and dispatch(node, _registry())[0] is None:
+            origin = fx_origin(node)
+            places.setdefault(origin.operator, {})[origin.place or node.name] = None
+    return "; ".join(f"it lacks {operator} ({listing(found, 2)})" for operator, found in places.items())
 
 
 def _with_any_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:

@@ -53,7 +53,7 @@ class Rewriter:
 
     def __init__(self, node: Node, graph: Graph, evaluate: Evaluate | None) -> None:
         self.node, self._graph, self._evaluate = node, graph, evaluate
-        self.count = 0
+        self.count, self.opset = 0, graph.opset_imports.get("", 0)
 
     def __call__(self, operator: str, *inputs: Value | Array | float | None, **attributes: Any) -> Value:
         """A Python number takes the type of the last value among the inputs."""
