@@ -50,6 +50,14 @@ def test_a_small_region_and_what_openvino_cannot_convert_stay_on_the_host():
         )
 
 
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 0.01), ("bf16", 0.1)])
+def test_half_precision_tensors_cross_between_host_and_regions(precision, error):
+    graph, inputs = graphs.graph(LAYERS, w=normal(8, 8) / 4), {"x": normal(4, 8)}
+    build = build_here(f"tensorrt:simulate:keep-off=Tanh:precision={precision}", graph, inputs)
+    assert len(build.regions) == 2
+    np.testing.assert_allclose(build.run(inputs)["y"], plain(graph, inputs)["y"], atol=error)
+
+
 def test_openvinos_telemetry_is_never_imported():
     script = "import sys, convcheck.backends.openvino.engine\n"
     script += "assert not any(v for k, v in sys.modules.items() if 'telemetry' in k)"

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import onnx_ir as ir
 
 from convcheck.errors import Unavailable, UsageError
-from convcheck.graph.model import Graph, input_specs
+from convcheck.graph.model import Graph, Node, input_specs
 from convcheck.graph.origin import count_operators
+from convcheck.graph.partition import REGION_DOMAIN
 from convcheck.graph.precision import SUMS, compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build, Profiler, RegionCall, Runner, Tuning
 from convcheck.tensors import Tensors
@@ -194,9 +195,13 @@ class Relax(Backend):
         """TVM's kernels accumulate in the type of their inputs, and its importer has few operators for bfloat16."""
         if self.pipeline == "stock":
             return graph, ()
-        graph, nodes = compute_in_float32(graph, lambda n: n.op_type in SUMS or reads_type(n, ir.DataType.BFLOAT16))
+        graph, nodes = compute_in_float32(graph, _needs_float32)
         note = f"{count_operators(nodes)} compute and accumulate in float32, and round their results"
         return graph, (note,) * bool(nodes)
+
+
+def _needs_float32(node: Node) -> bool:
+    return node.domain != REGION_DOMAIN and (node.op_type in SUMS or reads_type(node, ir.DataType.BFLOAT16))
 
 
 def _noted(built: Build, notes: tuple[str, ...]) -> Build:
