@@ -111,3 +111,10 @@ def test_log_softmax_keeps_log_probabilities_near_zero(dtype, shape, axis):
         shifted = np.float64(rows) - rows.max(-1, keepdims=True)
     exact = shifted - np.log1p(np.exp(np.sort(shifted)[..., :-1]).sum(-1, keepdims=True))
     np.testing.assert_allclose(np.moveaxis(build_here("relax", graph, x).run(x)["y"], axis, -1), exact, rtol=1e-5)
+
+
+def test_a_broadcast_is_stored_in_bfloat16():
+    text = "(float[3, 1] x) => (y) { a = Expand(x, sizes)  y = Cast <to = 16> (a) }"
+    x = {"x": np.float32([[1], [2], [3]])}
+    got = build_here("relax", graphs.graph(text, sizes=np.array([3, 16])), x).run(x)["y"]
+    assert np.float32(got).tolist() == [[1] * 16, [2] * 16, [3] * 16]

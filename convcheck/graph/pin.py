@@ -127,7 +127,9 @@ def _replace_by_constant(value: Value, array: Array, top: ir.Graph) -> None:
     node = value.producer()
     assert node is not None
     tensor = ir.tensor(array)
-    weight = ir.val(fresh_name(f"{value.name}/folded", top.initializers), tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    weight = ir.val(
+        fresh_name(f"{value.name}/folded", top.initializers), tensor.dtype, ir.Shape(array.shape), const_value=tensor
+    )
     top.register_initializer(weight)
     _forward(weight, value, node, top)
 

@@ -126,10 +126,13 @@ class _Rules:
         self.schedule.vectorize(lanes)
 
     def _vectorized(self, loop: _Loop, block: _Block) -> None:
-        """A length that no vector divides is left to LLVM, which can end a loop with narrower ones."""
+        """A length that no vector divides is left to LLVM, which can end a loop with narrower ones.
+
+        So is bfloat16, since TVM cannot store a vector of it that repeats one value.
+        """
         length, lanes = self._extents([loop])[0], self._lanes(block)
         width = next((w for w in (lanes, lanes // 2, lanes // 4) if w > 1 and length % w == 0), 1)
-        if width > 1:
+        if width > 1 and self._dtype(block) != "bfloat16":
             self.schedule.vectorize(self.schedule.split(loop, [None, width])[1])
 
     def _threaded(self, loops: Sequence[_Loop], work_of_each: int) -> None:
@@ -178,7 +181,10 @@ class _Rules:
         return [extent.value for extent in extents]
 
     def _lanes(self, block: _Block) -> int:
-        return self._processor.lanes(str(self.schedule.get(block).writes[0].source.dtype))
+        return self._processor.lanes(self._dtype(block))
+
+    def _dtype(self, block: _Block) -> str:
+        return str(self.schedule.get(block).writes[0].source.dtype)
 
     def _cost(self, block: _Block) -> int:
         return 4 if self._name(block).startswith("window") else len(self.schedule.get(block).reads) or 1
