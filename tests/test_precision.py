@@ -13,6 +13,7 @@ from convcheck.graph.finish import finish
 from convcheck.graph.narrowing import with_precision
 from convcheck.graph.origin import Origin
 from support import graphs
+from support.graphs import build_here, normal, plain
 from support.judging import judge
 
 CNN = """(float[1, 3, 12, 12] x) => (float[1, 10] y) {
@@ -128,3 +129,10 @@ def test_a_value_on_the_edge_of_a_step_may_flip_and_no_other():
 
     assert judge(graph, stepped(0), samples).status == "pass"
     assert judge(graph, stepped(1), samples).status == "fail"
+
+
+def test_an_operator_that_a_backend_has_only_in_float32_is_computed_so_with_a_note():
+    graph, x = graphs.graph("(float[8] x) => (y) { y = Elu(x) }"), {"x": normal(8)}
+    build = build_here("relax:precision=fp16", graph, x)
+    assert "it lacks these in fp16, so they compute in float32 and round: 1 node (Elu)" in build.notes
+    np.testing.assert_allclose(build.run(x)["y"], plain(graph, x)["y"], rtol=2e-3)

@@ -12,7 +12,7 @@ from convcheck.graph.decisions import exposing
 from convcheck.graph.lower import lower, rewrite
 from convcheck.graph.lowering.opsets import with_opset
 from convcheck.graph.model import Graph, all_nodes, is_used, name_of, output_specs
-from convcheck.graph.narrowing import Precision, emulate_tf32, with_precision
+from convcheck.graph.narrowing import HALVES, Precision, emulate_tf32, with_precision
 from convcheck.graph.origin import count_operators, describe_reasons
 from convcheck.graph.pin import pin
 from convcheck.graph.plan import is_marked
@@ -87,6 +87,10 @@ def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision
         graph = emulate_tf32(graph)
         notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
     graph = graph if precision == "fp32" else pinned(graph)
+    if precision in HALVES and native is None and not lacks and (refused := lacking(graph)):
+        graph, widened = compute_in_float32(graph, lambda node: node.name in refused)
+        note = f"it lacks these in {precision}, so they compute in float32 and round: {count_operators(widened)}"
+        notes += [note] * bool(widened)
     return Prepared(
         backend, graph, precision, (*(() if native else narrowed.notes), *notes), lacks, narrowed.beyond_range
     )
