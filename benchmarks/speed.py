@@ -28,7 +28,7 @@ from convcheck.run.preparing import prepare
 from convcheck.run.spec import parse_spec
 from convcheck.run.timing import Protocol, timings
 
-_SAMPLES, _PLAIN_SAMPLES = 1000, 10
+_SAMPLES, _PLAIN_SAMPLES = 1000, 50
 _PLAIN = """
 import sys, time
 start = time.perf_counter()
