@@ -40,7 +40,7 @@ def locate_in_importer(
     try:
         for steps in search.culprits(source.steps(form, inputs)):
             (excerpt, finding), origins = tried[steps], [step.origin for step in steps]
-            place = ", ".join(filter(None, [origins[-1].module, origins[-1].source]))
+            place = origins[-1].place
             name = ", ".join(f"{step.origin.operator} '{step.name}'" for step in steps) + f" ({place})" * bool(place)
             ids, kinds = [step.name for step in steps], [origin.operator for origin in origins]
             culprit, runner = named_culprit(name, ids, kinds, origins, "backend", finding), backend.reproducer()

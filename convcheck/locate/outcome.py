@@ -66,7 +66,7 @@ def named_culprit(
 
 def _shared(origins: Sequence[Origin]) -> Origin:
     """The last one's, where the error shows, unless it has none."""
-    return next((origin for origin in reversed(origins) if origin.module or origin.source), Origin())
+    return next((origin for origin in reversed(origins) if origin.place), Origin())
 
 
 def _group(ids: Sequence[str], kinds: Sequence[str], origin: Origin) -> str:
