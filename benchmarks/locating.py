@@ -15,19 +15,20 @@ import numpy as np
 from planted import FAULTS
 from studied import Subject, minilm, photographs, resnet
 
+from convcheck.build.backends import GRAPH_SPEC, make_backend
+from convcheck.build.spec import parse_spec
+from convcheck.cache import Cache
+from convcheck.engine.candidates import BackendCandidate
+from convcheck.engine.envelopes import Envelopes
 from convcheck.locate import builds
-from convcheck.locate.lab import Lab
 from convcheck.locate.outcome import Outcome
 from convcheck.locate.parts import Cutter
+from convcheck.locate.runner import SubgraphRunner
 from convcheck.plugins import LoadOptions
-from convcheck.run.backends import GRAPH_SPEC, make_backend
-from convcheck.run.cache import Cache
-from convcheck.run.contenders import BackendContender
-from convcheck.run.crew import Crew
-from convcheck.run.envelopes import Envelopes
-from convcheck.run.sources import OpenSource, identify
-from convcheck.run.spec import parse_spec
-from convcheck.run.translations import Translation, Translations
+from convcheck.sources.client import SourceClient
+from convcheck.sources.identify import identify
+from convcheck.sources.translations import Translation, Translations
+from convcheck.workers.pool import WorkerPool
 
 _BACKEND = f'"{Path(__file__).with_name("planted.py")}":Planted'
 _SUBJECTS: dict[str, Callable[[], Subject]] = {
@@ -36,13 +37,15 @@ _SUBJECTS: dict[str, Callable[[], Subject]] = {
 }
 
 
-def study(subject: Subject, count: int, crew: Crew) -> str:
-    source, inputs = OpenSource(identify(subject.model, LoadOptions()), crew), subject.samples[-1]
+def study(subject: Subject, count: int, pool: WorkerPool) -> str:
+    source, inputs = SourceClient(identify(subject.model, LoadOptions()), pool), subject.samples[-1]
     source.load()
-    translations = Translations(source, crew.scratch, Cache(None))
+    translations = Translations(source, pool.scratch, Cache(None))
     made = translations.graph_for(inputs)
     assert isinstance(made, Translation)
-    lab = Lab(crew, Envelopes(crew, translations), BackendContender(GRAPH_SPEC, make_backend(GRAPH_SPEC)), 1e6)
+    lab = SubgraphRunner(
+        pool, Envelopes(pool, translations), BackendCandidate(GRAPH_SPEC, make_backend(GRAPH_SPEC)), 1e6
+    )
     cutter, random = Cutter(made.graph), np.random.default_rng(0)
     values, nodes = lab.trace(cutter, inputs), cutter.live_nodes()
     located, sizes = 0, list[list[int]]()
@@ -78,8 +81,8 @@ def main() -> None:
     arguments, rows = parser.parse_args(), []
     for name, make in _SUBJECTS.items():
         if re.search(arguments.match, name):
-            with Crew(600) as crew:
-                rows.append(f"| {name} | {study(make(), arguments.faults, crew)} |")
+            with WorkerPool(600) as pool:
+                rows.append(f"| {name} | {study(make(), arguments.faults, pool)} |")
     print(
         "| Model | Nodes | Located exactly | Median builds | Builds of a quarter or less |",
         "|---|--:|--:|--:|--:|",

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from mutations import MUTATIONS
 
+from convcheck import evaluators
 from convcheck.graph.model import Graph, Node, spec_of
 from convcheck.plugins import Backend, Build
-from convcheck.run import evaluators
 
 
 def inexact_result(node: Node, random: np.random.Generator) -> bool:

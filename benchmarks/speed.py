@@ -19,14 +19,14 @@ import torch
 from studied import minilm, photographs, resnet
 
 import convcheck
+from convcheck.build.backends import make_backend
+from convcheck.build.offload import Offload
+from convcheck.build.prepare import prepare
+from convcheck.build.spec import parse_spec
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
-from convcheck.run.backends import make_backend
-from convcheck.run.offload import Offload
-from convcheck.run.preparing import prepare
-from convcheck.run.spec import parse_spec
-from convcheck.run.timing import Protocol, timings
+from convcheck.timing.latency import TimingOptions, timings
 
 _SAMPLES, _PLAIN_SAMPLES = 1000, 50
 _PLAIN = """
@@ -139,7 +139,7 @@ def offload() -> None:
     assert isinstance(backend, Offload)
     prepared = prepare(backend, finish(graph, lambda _: Origin()), {"x": x["x"].shape}).whole()
     runs = (backend.build(prepared).run, backend.accelerator.build_region(prepared))
-    rounds = [[timings(functools.partial(run, x), Protocol(2, 10, 0)) for run in runs] for _ in range(20)]
+    rounds = [[timings(functools.partial(run, x), TimingOptions(2, 10, 0)) for run in runs] for _ in range(20)]
     ours, alone = (statistics.median(t for one in rounds for t in one[side]) for side in (0, 1))
     print(f"a wholly offloaded ResNet-18's latency over OpenVINO's alone: {ours / alone:.3f}")
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from sklearn import datasets
 from torch import nn
 
+from convcheck import registry
 from convcheck.plugins import LoadOptions, Source
-from convcheck.run import registry
 from convcheck.tensors import Array, Tensors
 
 SAMPLES = 4

@@ -14,20 +14,20 @@ import numpy as np
 from mutations import MUTATIONS, inexact_weights, mutated
 from studied import AWKWARD, TRAINED, Subject
 
+from convcheck import evaluators, registry
+from convcheck.build.backends import make_backend
+from convcheck.build.prepare import build
+from convcheck.build.spec import parse_spec
 from convcheck.data.sample import Sample
 from convcheck.graph.model import Graph
 from convcheck.graph.narrowing import Precision, with_precision
 from convcheck.judge.case import Case
 from convcheck.judge.envelope import EnvelopeMaker
-from convcheck.judge.gauge import Gauge
+from convcheck.judge.error_model import ErrorModel
+from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
-from convcheck.judge.tally import Tally
-from convcheck.judge.verdict import Circumstances, conclude
+from convcheck.judge.verdict import CheckContext, conclude
 from convcheck.results import Check
-from convcheck.run import evaluators, registry
-from convcheck.run.backends import make_backend
-from convcheck.run.preparing import build
-from convcheck.run.spec import parse_spec
 from convcheck.tensors import Tensors
 
 TOLERANCES = (1e-5, 1e-3, 1e-2)
@@ -49,7 +49,7 @@ class Study:
         source = subject.source()
         self.graph = source.translate(subject.samples[0])
         self.cases = [Case(Sample(inputs, str(n)), source.run(inputs)) for n, inputs in enumerate(subject.samples)]
-        self._gauges: dict[Precision, Gauge] = {}
+        self._error_models: dict[Precision, ErrorModel] = {}
 
     def outputs(self, backend: str, graph: Graph, precision: Precision) -> list[Tensors]:
         shapes = {name: array.shape for name, array in self.cases[0].sample.inputs.items()}
@@ -57,14 +57,14 @@ class Study:
         return [run(case.sample.inputs) for case in self.cases]
 
     def check(self, outputs: list[Tensors], precision: Precision) -> Check:
-        if precision not in self._gauges:
+        if precision not in self._error_models:
             maker = EnvelopeMaker(registry.role("envelope"), with_precision(self.graph, precision).graph)
-            self._gauges[precision] = Gauge(maker.make, Rules(), precision)
-        tally = Tally(self._gauges[precision])
+            self._error_models[precision] = ErrorModel(maker.make, Rules(), precision)
+        judge = Judge(self._error_models[precision])
         for case, got in zip(self.cases, outputs, strict=True):
-            tally.take(case, got)
-        tally.settle()
-        return conclude(Check("case", "inconclusive"), tally, Circumstances())
+            judge.take(case, got)
+        judge.settle()
+        return conclude(Check("case", "inconclusive"), judge, CheckContext())
 
     def alarms(self, outputs: list[Tensors], check: Check) -> list[str]:
         """The judges that fail these outputs."""

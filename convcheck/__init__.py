@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
+    from convcheck.build.bundle import load_bundle
     from convcheck.commands.bench import bench
     from convcheck.commands.compare import assert_equivalent, compare
     from convcheck.commands.conformance import conformance
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from convcheck.commands.tune import tune
     from convcheck.errors import ConvcheckError, ConversionError, UsageError
     from convcheck.results import Check, Output, Report
-    from convcheck.run.bundle import load_bundle
 
 __all__ = [
     "Check",
@@ -60,7 +60,7 @@ _HOMES = {
     "convert": "commands.convert",
     "doctor": "commands.doctor",
     "inspect": "commands.inspect",
-    "load_bundle": "run.bundle",
+    "load_bundle": "build.bundle",
     "record": "commands.record",
     "repair": "commands.repair",
     "report": "commands.report",

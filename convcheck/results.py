@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from convcheck import registry
 from convcheck.errors import Status, counted, listing
 from convcheck.files import save_files
-from convcheck.run import registry
 
 SCHEMA = 1
 GRAPH_CHECK = "graph"

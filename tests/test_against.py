@@ -8,7 +8,7 @@ from tvm.relax.frontend.onnx import from_onnx
 
 from convcheck.errors import Crashed
 from convcheck.plugins import Description
-from convcheck.run.pairing import Pairing
+from convcheck.sources.pairing import Pairing
 from convcheck.tensors import TensorSpec
 from support import graphs
 

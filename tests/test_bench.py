@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from convcheck.run.timing import Protocol, summary, timings
+from convcheck.timing.latency import TimingOptions, summary, timings
 from support import graphs
 from support.command import UNRULY
 
@@ -17,7 +17,9 @@ NETWORK = """(float[n, 4, 8, 8] x) => (y) {
 
 def test_figures():
     calls = []
-    assert len(timings(lambda: calls.append(0), Protocol(warmup=2, repeats=5, min_seconds=0))) == len(calls) - 2 == 5
+    assert (
+        len(timings(lambda: calls.append(0), TimingOptions(warmup=2, repeats=5, min_seconds=0))) == len(calls) - 2 == 5
+    )
     assert summary([0.001, 0.002, 0.006]) == pytest.approx(
         {"median": 2, "mean": 3, "std": 2.160247, "p95": 5.6, "runs": 3}
     )

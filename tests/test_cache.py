@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from convcheck.run.cache import Cache
+from convcheck.cache import Cache
 
 
 def entries():

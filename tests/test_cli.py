@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import convcheck
-from convcheck.run.spec import parse_specs
+from convcheck.build.spec import parse_specs
 from support import graphs
 
 QUICK = ("--backends", "onnxruntime", "--atol", 1e-5)
@@ -163,7 +163,7 @@ def test_data_that_the_model_refuses_is_bad_input(cli):
 
 
 def test_a_fault_of_our_own_exits_4(cli, monkeypatch):
-    monkeypatch.setattr("convcheck.commands.lineup.line_up", lambda *_: 1 / 0)
+    monkeypatch.setattr("convcheck.engine.checks.line_up", lambda *_: 1 / 0)
     outcome = cli("compare", "m.onnx")
     assert outcome.status == 4
     assert "fault in convcheck itself" in outcome.err
@@ -196,4 +196,4 @@ def test_doctor(cli, monkeypatch):
 
 
 def test_version(cli):
-    assert cli("--version").out == f"convcheck {convcheck.run.registry.versions(['convcheck'])['convcheck']}\n"
+    assert cli("--version").out == f"convcheck {convcheck.registry.versions(['convcheck'])['convcheck']}\n"

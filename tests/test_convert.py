@@ -161,8 +161,8 @@ def test_only_its_own_unchanged_files_are_replaced(cli):
 @pytest.mark.parametrize("name", ["a\nraise SystemExit #", "'''\"\"\"\\", "{0}", "tf", "R", "self"])
 @pytest.mark.parametrize("target", ["torch", "relax", "tensorflow"])
 def test_names_from_the_model_never_become_code(name, target, tmp_path):
-    from convcheck.run.backends import make_backend
-    from convcheck.run.spec import parse_spec
+    from convcheck.build.backends import make_backend
+    from convcheck.build.spec import parse_spec
 
     proto = graphs.model("(float[1, 2] x) => (y) { y = MatMul(x, w) }", w=(2, 2))
     node = proto.graph.node[0]

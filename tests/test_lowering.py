@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from convcheck.errors import Unsupported
+from convcheck.evaluators import evaluate_constants
 from convcheck.graph.lower import lower
 from convcheck.graph.model import all_nodes
 from convcheck.graph.origin import origin_of
 from convcheck.graph.pin import pin
-from convcheck.run.evaluators import evaluate_constants
 from support import graphs
 from support.graphs import build_here, normal, plain
 

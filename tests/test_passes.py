@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from convcheck.evaluators import evaluate_constants
 from convcheck.graph import storage
 from convcheck.graph.cut import cut
 from convcheck.graph.finish import finish
@@ -14,7 +15,6 @@ from convcheck.graph.origin import Origin, origin_of
 from convcheck.graph.partition import partition
 from convcheck.graph.pin import pin
 from convcheck.graph.precision import compute_in_float32, widen
-from convcheck.run.evaluators import evaluate_constants
 from support import graphs
 from support.graphs import normal, plain
 

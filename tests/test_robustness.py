@@ -24,7 +24,8 @@ from convcheck.data.fitting import Fitter
 from convcheck.data.reading import Data, Target, reader_of
 from convcheck.graph.plan import read_plan
 from convcheck.plugins import LoadOptions
-from convcheck.run.sources import LoadedSource, identify
+from convcheck.sources.identify import identify
+from convcheck.sources.loaded import LoadedSource
 from convcheck.tensors import TensorSpec
 from support import graphs
 

@@ -17,7 +17,8 @@ from convcheck.backends.torch.source import write_source
 from convcheck.errors import UsageError
 from convcheck.graph.origin import origin_of
 from convcheck.plugins import LoadOptions
-from convcheck.run.sources import LoadedSource, identify
+from convcheck.sources.identify import identify
+from convcheck.sources.loaded import LoadedSource
 from support.graphs import build_here, normal, plain
 
 

@@ -9,11 +9,11 @@ import torch
 
 from convcheck.backends.tensorrt.plans import EngineFrontend
 from convcheck.backends.tensorrt.support import declines
+from convcheck.build.backends import make_backend
+from convcheck.build.prepare import build
+from convcheck.build.spec import parse_spec
 from convcheck.errors import Unsupported
 from convcheck.plugins import LoadOptions
-from convcheck.run.backends import make_backend
-from convcheck.run.preparing import build
-from convcheck.run.spec import parse_spec
 from support import graphs, nvidia
 from support.graphs import build_here, normal, plain
 

@@ -12,16 +12,18 @@ import torchvision
 from safetensors.torch import save_file
 from torch import nn
 
+from convcheck.cache import Cache
 from convcheck.errors import UsageError
 from convcheck.graph import storage
 from convcheck.graph.model import input_specs, output_specs
 from convcheck.graph.origin import origin_of
 from convcheck.plugins import LoadOptions
-from convcheck.run.cache import Cache
-from convcheck.run.crew import Crew
-from convcheck.run.feeding import Feeding, choose_samples
-from convcheck.run.sources import LoadedSource, OpenSource, identify
-from convcheck.run.translations import Translations
+from convcheck.sources.client import SourceClient
+from convcheck.sources.identify import identify
+from convcheck.sources.loaded import LoadedSource
+from convcheck.sources.samples import SampleOptions, choose_samples
+from convcheck.sources.translations import Translations
+from convcheck.workers.pool import WorkerPool
 from support.graphs import normal, plain
 
 X = normal(2, 3, 8, 8)
@@ -244,9 +246,9 @@ class Towers(nn.Module):
     ],
 )
 def test_inputs_are_inferred_and_confirmed(make, expected):
-    with Crew(60) as crew:
-        source = OpenSource(identify(make(), LoadOptions()), crew)
-        first, dataset = choose_samples(Feeding(), source, Translations(source, crew.scratch, Cache(None)))
+    with WorkerPool(60) as pool:
+        source = SourceClient(identify(make(), LoadOptions()), pool)
+        first, dataset = choose_samples(SampleOptions(), source, Translations(source, pool.scratch, Cache(None)))
     assert next(iter(dataset.notes)).endswith(f"confirmed by running: {expected}")
     if "ids" in first.inputs:
         assert set(np.concatenate([sample.inputs["ids"][0] for sample in dataset.samples()])) == set(range(11))

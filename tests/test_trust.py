@@ -13,7 +13,8 @@ from torch import nn
 
 from convcheck.errors import UsageError
 from convcheck.plugins import LoadOptions
-from convcheck.run.sources import LoadedSource, identify
+from convcheck.sources.identify import identify
+from convcheck.sources.loaded import LoadedSource
 
 TOUCH = "open('ran', 'w').close()"
 

@@ -178,7 +178,7 @@ def test_a_slightly_wrong_translation_does_not_earn_a_looser_rule():
     graph = product()
     source = changed(graph, lambda y: y * np.float32(1 + 4e-5))
     faithful = changed(graph, lambda y: y)
-    assert judge(graph, faithful, samples(4, 8), reference=source, witness=faithful).status == "fail"
+    assert judge(graph, faithful, samples(4, 8), reference=source, graph_outputs=faithful).status == "fail"
     assert judge(graph, faithful, samples(4, 8), reference=source).outputs[0].rule == "scale-relative"
 
 

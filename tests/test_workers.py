@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import convcheck
-from convcheck.run import memory
+from convcheck.workers import memory
 from support import graphs
 from support.command import CONVCHECK, UNRULY
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from convcheck import registry
 from convcheck.errors import counted
-from convcheck.run import registry
 from convcheck.tensors import show_shape
 from convcheck.text import printable
 

@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from convcheck.cluster.joining import MOST_RETRIES, joined
-from convcheck.cluster.parcels import Parcel
+from convcheck.cluster.transfer import ShippedFiles
 from convcheck.errors import brief
 from convcheck.results import Entry, Report
 
@@ -31,7 +31,7 @@ def run_models(
         while waiting or running:
             while waiting and len(running) * cores <= ray.cluster_resources().get("CPU", 0):
                 arguments, paths = jobs[entry := waiting.pop(0)]
-                running[task.remote(arguments, list(paths), Parcel.of(ray, paths), attempt)] = entry
+                running[task.remote(arguments, list(paths), ShippedFiles.of(ray, paths), attempt)] = entry
             (done,), _ = ray.wait(list(running))
             try:
                 outcome = ray.get(done)
@@ -40,7 +40,7 @@ def run_models(
             yield running.pop(done), outcome
 
 
-def _on_a_node(arguments: dict[str, Any], paths: list[Path], parcel: Parcel, attempt: _Attempt) -> Report | str:
+def _on_a_node(arguments: dict[str, Any], paths: list[Path], parcel: ShippedFiles, attempt: _Attempt) -> Report | str:
     """The report speaks of the user's paths, not of the copies."""
     import ray
 

@@ -12,21 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from convcheck.build.backends import make_backend
+from convcheck.build.spec import Spec
+from convcheck.cache import Cache
 from convcheck.cluster.joining import MOST_RETRIES
-from convcheck.cluster.parcels import Parcel, place_of
+from convcheck.cluster.transfer import ShippedFiles, place_of
 from convcheck.data.sample import Sample
+from convcheck.engine.candidates import BackendCandidate, History
+from convcheck.engine.loop import Answer
 from convcheck.errors import CheckStopped, Crashed, brief
 from convcheck.graph.plan import Plan
-from convcheck.run.backends import make_backend
-from convcheck.run.cache import Cache
-from convcheck.run.comparison import Answer
-from convcheck.run.contenders import BackendContender, History
-from convcheck.run.crew import Crew
-from convcheck.run.sources import Model, OpenSource
-from convcheck.run.spec import Spec
-from convcheck.run.translations import Translations
-from convcheck.run.user_code import split_reference
+from convcheck.sources.client import SourceClient
+from convcheck.sources.identify import Model
+from convcheck.sources.translations import Translations
 from convcheck.tensors import Tensors
+from convcheck.user_code import split_reference
+from convcheck.workers.pool import WorkerPool
 
 _SAMPLES_IN_A_SHARD = 8
 _SHARDS_FOR_A_NODE = 2
@@ -37,7 +38,7 @@ _SHARDS_FOR_A_NODE = 2
 class _Brief:
     model: Model
     checks: list[tuple[Spec, Plan | None]]
-    parcel: Parcel
+    parcel: ShippedFiles
     folder: Path
     """The user's current one."""
     timeout: float
@@ -53,17 +54,19 @@ class _Sent:
 
 class Shards:
     def __init__(
-        self, ray: Any, model: Model, contenders: Sequence[BackendContender], timeout: float, cache: Cache
+        self, ray: Any, model: Model, candidates: Sequence[BackendCandidate], timeout: float, cache: Cache
     ) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        texts = [*([] if model.is_live else [str(model.given)]), *(contender.spec.name for contender in contenders)]
+        texts = [*([] if model.is_live else [str(model.given)]), *(candidate.spec.name for candidate in candidates)]
         paths = [reference[0] for reference in map(split_reference, texts) if reference]
         paths += [path for path in (model.given, model.options.weights) if isinstance(path, Path)]
-        paths += [Path(str(c.spec.options["tuning"])) for c in contenders if "tuning" in c.spec.options]
-        checks = [(contender.spec, contender.plan) for contender in contenders]
-        self._ray, self._names = ray, [contender.name for contender in contenders]
-        self._brief = ray.put(_Brief(model, checks, Parcel.of(ray, paths), Path.cwd(), timeout, cache.root is not None))
+        paths += [Path(str(c.spec.options["tuning"])) for c in candidates if "tuning" in c.spec.options]
+        checks = [(candidate.spec, candidate.plan) for candidate in candidates]
+        self._ray, self._names = ray, [candidate.name for candidate in candidates]
+        self._brief = ray.put(
+            _Brief(model, checks, ShippedFiles.of(ray, paths), Path.cwd(), timeout, cache.root is not None)
+        )
         self._station = ray.remote(num_cpus=0)(Station)
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes] or ["DEFAULT"]
@@ -115,9 +118,9 @@ class Station:
     def __init__(self, brief: _Brief) -> None:
         import ray
 
-        self._crew = Crew(brief.timeout).__enter__()
-        atexit.register(self._crew.__exit__)
-        brief.parcel.unpack(ray, root := self._crew.scratch / "files")
+        self._pool = WorkerPool(brief.timeout).__enter__()
+        atexit.register(self._pool.__exit__)
+        brief.parcel.unpack(ray, root := self._pool.scratch / "files")
         (folder := place_of(brief.folder, root)).mkdir(parents=True, exist_ok=True)
         os.chdir(folder)
 
@@ -126,17 +129,17 @@ class Station:
                 return f"{moved(reference[0])}:{reference[1]}"
             return place_of(brief.folder / given, root) if isinstance(given, Path) else given
 
-        self._contenders = []
+        self._candidates = []
         for spec, plan in brief.checks:
             tuning = {"tuning": str(moved(Path(str(spec.options["tuning"]))))} if "tuning" in spec.options else {}
             own = Spec(spec.text, moved(spec.name), spec.options | tuning)
-            self._contenders.append(contender := BackendContender(own, make_backend(own)))
-            contender.plan = plan
-            contender.start(self._crew)
+            self._candidates.append(candidate := BackendCandidate(own, make_backend(own)))
+            candidate.plan = plan
+            candidate.start(self._pool)
         options = dataclasses.replace(brief.model.options, weights=moved(brief.model.options.weights))
-        self._source = OpenSource(Model(moved(brief.model.given), brief.model.label, options), self._crew)
+        self._source = SourceClient(Model(moved(brief.model.given), brief.model.label, options), self._pool)
         self._source.load()
-        self._translations = Translations(self._source, self._crew.scratch, Cache.of(brief.uses_cache))
+        self._translations = Translations(self._source, self._pool.scratch, Cache.of(brief.uses_cache))
         self._outputs: Tensors = {}
 
     def run(self, shard: list[tuple[Tensors, bool]]) -> list[Answer]:
@@ -150,13 +153,13 @@ class Station:
             self._source.revive()
         self._outputs = reference or self._outputs
         results: dict[str, Tensors | CheckStopped] = {}
-        for contender in self._contenders:
-            contender.history = History()
+        for candidate in self._candidates:
+            candidate.history = History()
             try:
-                results[contender.name] = (
-                    contender.stopped or contender.task(inputs, self._outputs, self._translations)()
+                results[candidate.name] = (
+                    candidate.stopped or candidate.task(inputs, self._outputs, self._translations)()
                 )
             except CheckStopped as error:
-                contender.stop(error)
-                results[contender.name] = error
-        return Answer(reference if needs_reference else None, results, {c.name: c.history for c in self._contenders})
+                candidate.stop(error)
+                results[candidate.name] = error
+        return Answer(reference if needs_reference else None, results, {c.name: c.history for c in self._candidates})

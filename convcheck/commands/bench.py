@@ -12,23 +12,24 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from convcheck.build.backends import PRECISION
+from convcheck.build.spec import Spec, parse_spec
 from convcheck.codegen.spelling import Names
-from convcheck.commands import lineup, options
+from convcheck.commands import options
 from convcheck.commands.options import Job, Judging, Location
 from convcheck.commands.session import Session
 from convcheck.data.generator import generate
+from convcheck.engine import checks as lineup
+from convcheck.engine.candidates import BackendCandidate
+from convcheck.engine.loop import Progress
 from convcheck.errors import CheckStopped, UsageError, listing
 from convcheck.files import save_files
 from convcheck.results import Check, Kernel, Report
-from convcheck.run import profiling
-from convcheck.run.backends import PRECISION
-from convcheck.run.comparison import Progress
-from convcheck.run.contenders import BackendContender
-from convcheck.run.crew import Crew
-from convcheck.run.spec import Spec, parse_spec
-from convcheck.run.timing import Protocol, summary
 from convcheck.tensors import Tensors, is_float, specs_of
 from convcheck.text import cell
+from convcheck.timing import profiling
+from convcheck.timing.latency import TimingOptions, summary
+from convcheck.workers.pool import WorkerPool
 
 DEFAULT_BACKENDS = ("relax", "onnxruntime")
 REFERENCE = "reference"
@@ -96,7 +97,7 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class _Wishes:
-    protocol: Protocol
+    protocol: TimingOptions
     fill: str
     per_op: bool
     counters: bool
@@ -109,9 +110,9 @@ def bench(
     *,
     batch_sizes: str | Iterable[int] | None = None,
     precisions: str | Iterable[str] | None = None,
-    warmup: int = Protocol.warmup,
-    repeats: int = Protocol.repeats,
-    min_time: float = Protocol.min_seconds,
+    warmup: int = TimingOptions.warmup,
+    repeats: int = TimingOptions.repeats,
+    min_time: float = TimingOptions.min_seconds,
     end_to_end: bool = False,
     fill: str = "data",
     threads: int | None = None,
@@ -132,7 +133,7 @@ def bench(
             raise UsageError(f"{flag} cannot be {number}. Give {least} or more.")
     if fill not in _FILLS:
         raise UsageError(f"--fill cannot be '{fill}'. Give one of: {listing(_FILLS)}.")
-    wishes = _Wishes(Protocol(warmup, repeats, min_time, end_to_end), fill, per_op or counters, counters)
+    wishes = _Wishes(TimingOptions(warmup, repeats, min_time, end_to_end), fill, per_op or counters, counters)
     specs = _in_precisions(options.specs_of_backends(backends or DEFAULT_BACKENDS), options.names_of(precisions))
     given: Judging = {**arguments, "samples": arguments.get("samples") or _SAMPLES, "locate": False}
     sizes: list[int | None] = [*_sizes(batch_sizes)] or [arguments.get("batch_size")]
@@ -144,12 +145,12 @@ def bench(
     ]
     rows, reports, files, stems = list[Row](), list[Report](), dict[str, bytes](), Names()
     for job in jobs:
-        with Crew(job.timeout, threads, is_timed=True) as crew:
-            run = _Run(crew, job, specs, wishes, progress or (lambda _: None))
+        with WorkerPool(job.timeout, threads, is_timed=True) as pool:
+            run = _Run(pool, job, specs, wishes, progress or (lambda _: None))
             rows += run.rows(files, stems)
             reports.append(run.report)
     how = "with" if end_to_end else "without"
-    note = f"{Crew(1, threads).threads} threads; inputs: {fill}; timed {how} the transfer of inputs and outputs"
+    note = f"{WorkerPool(1, threads).threads} threads; inputs: {fill}; timed {how} the transfer of inputs and outputs"
     result = Benchmark(tuple(rows), tuple(reports), (note,), files)
     if out is not None:
         result.save(out)
@@ -176,10 +177,10 @@ def _in_precisions(specs: list[Spec], precisions: list[str]) -> list[Spec]:
 class _Run:
     """One model at one batch size."""
 
-    def __init__(self, crew: Crew, job: Job, specs: list[Spec], wishes: _Wishes, tell: Progress) -> None:
-        self._crew, self._job, self._wishes, self._tell = crew, job, wishes, tell
-        self._contenders = lineup.line_up(job, specs)
-        self._session = Session(crew, job, self._contenders, {}, tell)
+    def __init__(self, pool: WorkerPool, job: Job, specs: list[Spec], wishes: _Wishes, tell: Progress) -> None:
+        self._pool, self._job, self._wishes, self._tell = pool, job, wishes, tell
+        self._candidates = lineup.line_up(job, specs)
+        self._session = Session(pool, job, self._candidates, {}, tell)
         self._session.keeps_workers = True
         self.report = self._session.finish(None, resume=False)
         self._inputs = _filled(self._session.first.inputs, wishes.fill, job.feeding.seed)
@@ -196,18 +197,18 @@ class _Run:
             {},
         )
         yield self._timed(blank, self._session.source.time)
-        for contender in self._contenders[1:]:
-            assert isinstance(contender, BackendContender)
-            check = self.report[contender.name]
+        for candidate in self._candidates[1:]:
+            assert isinstance(candidate, BackendCandidate)
+            check = self.report[candidate.name]
             row = dataclasses.replace(
-                blank, backend=contender.name, status=check.status, build_s=check.durations_s.get("build")
+                blank, backend=candidate.name, status=check.status, build_s=check.durations_s.get("build")
             )
             row = dataclasses.replace(row, message=check.message * (not check.passed or check.simulated))
-            if contender.stopped is None:
-                row = self._timed(row, lambda *arguments: contender.on_its_build(self._crew, "time", *arguments))  # noqa: B023
+            if candidate.stopped is None:
+                row = self._timed(row, lambda *arguments: candidate.on_its_build(self._pool, "time", *arguments))  # noqa: B023
             if self._wishes.per_op and row.latency_ms:
-                row = self._profiled(row, contender, files, stems)
-            contender.close()
+                row = self._profiled(row, candidate, files, stems)
+            candidate.close()
             checks[check.name] = dataclasses.replace(check, latency_ms=row.latency_ms, profile=row.profile)
             yield row
         updated: tuple[Check, ...] = tuple(checks.get(check.name, check) for check in self.report.checks)
@@ -222,10 +223,10 @@ class _Run:
             return dataclasses.replace(row, status="fail" if row.status == "fail" else error.status, message=str(error))
         return dataclasses.replace(row, latency_ms=figures, throughput=1000 * row.batch / figures["median"])
 
-    def _profiled(self, row: Row, contender: BackendContender, files: dict[str, bytes], stems: Names) -> Row:
+    def _profiled(self, row: Row, candidate: BackendCandidate, files: dict[str, bytes], stems: Names) -> Row:
         try:
-            kernels, events, notes = contender.on_its_build(
-                self._crew, "profile", self._inputs, min(self._wishes.protocol.repeats, 20), self._wishes.counters
+            kernels, events, notes = candidate.on_its_build(
+                self._pool, "profile", self._inputs, min(self._wishes.protocol.repeats, 20), self._wishes.counters
             )
         except CheckStopped as error:
             kernels, events, notes = (), [], (f"no profile: {error}",)

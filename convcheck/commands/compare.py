@@ -8,15 +8,16 @@ from typing import Any, Unpack
 
 from convcheck.cluster.joining import joined
 from convcheck.cluster.shards import Shards
-from convcheck.commands import lineup, options
+from convcheck.commands import options
 from convcheck.commands.options import Judging, Location
 from convcheck.commands.session import Session
+from convcheck.engine import checks as lineup
+from convcheck.engine.candidates import BackendCandidate
+from convcheck.engine.loop import Progress
 from convcheck.errors import UsageError
 from convcheck.files import make_folder
 from convcheck.results import Report
-from convcheck.run.comparison import Progress
-from convcheck.run.contenders import BackendContender
-from convcheck.run.crew import Crew
+from convcheck.workers.pool import WorkerPool
 
 DEFAULT_BACKENDS = ("relax", "torch")
 
@@ -45,19 +46,19 @@ def compare(
     usual = [job.plan.backend] if job.plan else () if ports else DEFAULT_BACKENDS
     specs = options.specs_of_backends(backends if backends is not None else usual)
     renamed = {**job.config.map, **(map or {})}
-    contenders = lineup.line_up(job, specs, ports, precision, renamed)
+    candidates = lineup.line_up(job, specs, ports, precision, renamed)
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))
     with contextlib.ExitStack() as stack:
         shards = None
         if cluster is not None:
-            remote = [contender for contender in contenders if isinstance(contender, BackendContender)]
-            if any(contender.backend.exclusive for contender in remote):
+            remote = [candidate for candidate in candidates if isinstance(candidate, BackendCandidate)]
+            if any(candidate.backend.exclusive for candidate in remote):
                 raise UsageError("a remote board serves one machine at a time. Leave --cluster out.")
             shards = Shards(stack.enter_context(joined(cluster)), job.model, remote, job.timeout, job.cache)
             stack.callback(shards.close)
-        session = Session(stack.enter_context(Crew(job.timeout)), job, contenders, renamed, progress, shards)
+        session = Session(stack.enter_context(WorkerPool(job.timeout)), job, candidates, renamed, progress, shards)
         report = session.finish(folder, resume)
     if folder is not None:
         report = dataclasses.replace(report, folder=str(folder))

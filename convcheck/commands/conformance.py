@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from convcheck.build.backends import make_backend
+from convcheck.build.spec import parse_spec
 from convcheck.defaults import TIMEOUT
+from convcheck.engine.loop import Progress
 from convcheck.errors import Crashed, UsageError
 from convcheck.kit.attempts import Outcome, attempt, outputs_of
 from convcheck.kit.cases import NodeCase, plain_cases
-from convcheck.run.backends import make_backend
-from convcheck.run.comparison import Progress
-from convcheck.run.crew import Crew
-from convcheck.run.spec import parse_spec
+from convcheck.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def conformance(
     if not cases:
         raise UsageError(f"--match '{match}' matches no case. Give an operator's name, such as Conv.")
     attempts, worker = [], None
-    with Crew(timeout) as crew:
+    with WorkerPool(timeout) as pool:
         for number, case in enumerate(cases, start=1):
             (progress or (lambda _: None))(f"comparing case {number:,} of {len(cases):,}")
             if worker is None or not worker.alive:
-                (worker := crew.hire(backend)).hold(_Examiner, backend, limit=timeout)
+                (worker := pool.spawn(backend)).hold(_Examiner, backend, limit=timeout)
             try:
                 outcome, message = worker.call("attempt", case, doing="running it", limit=timeout)
             except Crashed as error:

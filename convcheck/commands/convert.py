@@ -7,19 +7,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Unpack
 
-from convcheck.commands import lineup, options
+from convcheck import registry
+from convcheck.build import delivery
+from convcheck.build.backends import make_backend
+from convcheck.build.spec import Spec, parse_spec
+from convcheck.commands import options
 from convcheck.commands.options import Judging, Location
 from convcheck.commands.session import Session
+from convcheck.engine import checks as lineup
+from convcheck.engine.candidates import BackendCandidate
+from convcheck.engine.loop import Progress
 from convcheck.errors import ConversionError, UsageError, listing
 from convcheck.files import make_folder
 from convcheck.results import Report
-from convcheck.run import delivery, registry
-from convcheck.run.backends import make_backend
-from convcheck.run.comparison import Progress
-from convcheck.run.contenders import BackendContender
-from convcheck.run.crew import Crew
-from convcheck.run.spec import Spec, parse_spec
-from convcheck.run.user_code import split_reference
+from convcheck.user_code import split_reference
+from convcheck.workers.pool import WorkerPool
 
 
 def convert(
@@ -53,11 +55,11 @@ def write_conversion(
     job = dataclasses.replace(job, model=dataclasses.replace(job.model, options=loading))
     folder, read = make_folder(Path(out)), list(_files([model, data, given.get("weights")]))
     delivery.require_room(folder, backend.file_names(), read)
-    contenders = lineup.line_up(job, [spec])
-    with Crew(job.timeout) as crew:
-        staged = make_folder(crew.scratch / "written")
-        next(c for c in contenders if isinstance(c, BackendContender) and c.name == spec.text).folder = staged
-        session = Session(crew, job, contenders, {}, progress)
+    candidates = lineup.line_up(job, [spec])
+    with WorkerPool(job.timeout) as pool:
+        staged = make_folder(pool.scratch / "written")
+        next(c for c in candidates if isinstance(c, BackendCandidate) and c.name == spec.text).folder = staged
+        session = Session(pool, job, candidates, {}, progress)
         session.keep_to_one_build(backend.needs_fixed_shapes)
         report = session.finish(None, resume=False)
         # A writer that failed may have left a part of its files.

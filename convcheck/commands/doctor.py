@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from convcheck import registry
+from convcheck.build.backends import make_backend
+from convcheck.build.offload import Offload
+from convcheck.build.prepare import build
+from convcheck.build.spec import parse_spec
 from convcheck.defaults import TIMEOUT
 from convcheck.errors import CheckStopped, Crashed
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
-from convcheck.run import memory, registry
-from convcheck.run.backends import make_backend
-from convcheck.run.crew import Crew
-from convcheck.run.offload import Offload
-from convcheck.run.preparing import build
-from convcheck.run.spec import parse_spec
-from convcheck.run.worker import Worker
+from convcheck.workers import memory
+from convcheck.workers.pool import WorkerPool
+from convcheck.workers.worker import Worker
 
 _PROBE = """<ir_version: 10, opset_import: ["": 18]>
 probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(product) }"""
@@ -50,8 +51,8 @@ class Diagnosis:
 def doctor(*, timeout: float = TIMEOUT) -> Diagnosis:
     """Let every installed backend build and run a tiny graph."""
     families = {name: [name, *(f"{name}:{option}" for option in _variants(name))] for name in registry.backend_names()}
-    with Crew(timeout) as crew:
-        findings = [crew.submit(_examine, specs, crew.hire(name), timeout) for name, specs in families.items()]
+    with WorkerPool(timeout) as pool:
+        findings = [pool.submit(_examine, specs, pool.spawn(name), timeout) for name, specs in families.items()]
         backends = tuple(finding for family in findings for finding in family.result())
     version = registry.versions(["convcheck"])["convcheck"]
     machine = (

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from convcheck import registry
+from convcheck.build.backends import make_backend
+from convcheck.build.builder import Survey
+from convcheck.build.offload import Offload
+from convcheck.build.spec import Spec
 from convcheck.commands import options
 from convcheck.commands.options import Shared
+from convcheck.engine.candidates import BackendCandidate
 from convcheck.errors import CheckStopped
 from convcheck.graph.model import all_nodes, input_specs, output_specs, weight_bytes
-from convcheck.run import registry
-from convcheck.run.backends import make_backend
-from convcheck.run.building import Survey
-from convcheck.run.contenders import BackendContender
-from convcheck.run.crew import Crew
-from convcheck.run.feeding import choose_samples
-from convcheck.run.offload import Offload
-from convcheck.run.reference import Reference
-from convcheck.run.sources import OpenSource
-from convcheck.run.spec import Spec
-from convcheck.run.translations import Translation, Translations
+from convcheck.sources.client import SourceClient
+from convcheck.sources.reference import Reference
+from convcheck.sources.samples import choose_samples
+from convcheck.sources.translations import Translation, Translations
 from convcheck.tensors import Tensors, TensorSpec, specs_of
+from convcheck.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ def inspect(
     """Describe `model`, and ask `backends` (by default, all) what they lack."""
     job = options.job_of(model, data, shared, Shared)
     specs = options.specs_of_backends(registry.backend_names() if backends is None else backends)
-    contenders = [_surveyor(spec) for spec in specs]
-    with Crew(job.timeout) as crew:
-        source = OpenSource(job.model, crew)
-        translations = Translations(source, crew.scratch, job.cache)
-        for contender in contenders:
-            contender.start(crew)
+    candidates = [_surveyor(spec) for spec in specs]
+    with WorkerPool(job.timeout) as pool:
+        source = SourceClient(job.model, pool)
+        translations = Translations(source, pool.scratch, job.cache)
+        for candidate in candidates:
+            candidate.start(pool)
         description = source.load()
         first, dataset = choose_samples(job.feeding, source, translations)
         results = specs_of(Reference(source, first, dataset, {}).first)
@@ -61,20 +61,20 @@ def inspect(
             outputs=tuple(declared.get(spec.name, spec) for spec in results),
             operators=dict(Counter(node.op_type for node in (all_nodes(graph) if graph else ())).most_common()),
             weight_bytes=weight_bytes(graph) if graph else 0,
-            backends={contender.name: _survey(contender, first.inputs, translations) for contender in contenders},
+            backends={candidate.name: _survey(candidate, first.inputs, translations) for candidate in candidates},
             notes=(*description.notes, *dataset.notes, *(() if graph else (str(made),))),
         )
 
 
-def _surveyor(spec: Spec) -> BackendContender:
+def _surveyor(spec: Spec) -> BackendCandidate:
     """An accelerator's table can be read without the accelerator."""
     if isinstance(make_backend(spec), Offload):
         spec = Spec(spec.text, spec.name, spec.options | {"simulate": True})
-    return BackendContender(spec, make_backend(spec))
+    return BackendCandidate(spec, make_backend(spec))
 
 
-def _survey(contender: BackendContender, inputs: Tensors, translations: Translations) -> Survey:
+def _survey(candidate: BackendCandidate, inputs: Tensors, translations: Translations) -> Survey:
     try:
-        return contender.survey(inputs, translations)
+        return candidate.survey(inputs, translations)
     except CheckStopped as error:
         return Survey(lacks=(str(error),))

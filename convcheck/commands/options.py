@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from convcheck.build.spec import Spec, parse_specs
+from convcheck.cache import Cache
 from convcheck.config import Bounds, Config, override, read_config
 from convcheck.data.reading import Data, reader_of
 from convcheck.data.shapes import parse_input
@@ -17,14 +19,12 @@ from convcheck.graph.plan import Plan, read_plan
 from convcheck.judge.allowance import Tolerance
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
-from convcheck.locate.inquiry import Wishes
+from convcheck.locate.locator import LocateOptions
 from convcheck.plugins import LoadOptions
-from convcheck.run.cache import Cache
-from convcheck.run.feeding import Feeding
-from convcheck.run.sources import Model, identify
-from convcheck.run.spec import Spec, parse_specs
-from convcheck.run.user_code import split_reference
+from convcheck.sources.identify import Model, identify
+from convcheck.sources.samples import SampleOptions
 from convcheck.tensors import TensorSpec, spell_shape
+from convcheck.user_code import split_reference
 
 Location = str | os.PathLike[str]
 
@@ -70,12 +70,12 @@ class Judging(Shared, total=False):
 @dataclass(frozen=True)
 class Job:
     model: Model
-    feeding: Feeding
+    feeding: SampleOptions
     config: Config
     rules: Rules
     timeout: float
     notes: tuple[str, ...]
-    wishes: Wishes
+    wishes: LocateOptions
     plan: Plan | None
     cache: Cache
     command: str
@@ -109,7 +109,7 @@ def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> J
     config = Config() if config_path is None else read_config(Path(config_path))
     notes = () if config_path is None else (f"settings from {config_path}",)
     named = (tuple(names_of(shared.get(key))) for key in ("dump", "reproduce"))  # type: ignore[arg-type]
-    wishes = Wishes(
+    wishes = LocateOptions(
         shared.get("locate", True), shared.get("locate_time", LOCATE_TIME), shared.get("layers", False), *named
     )
     if not wishes.seconds > 0:
@@ -152,7 +152,7 @@ def _inputs(shared: Shared) -> list[TensorSpec]:
     return [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
 
 
-def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
+def _feeding(data: Any, shared: Shared, config: Config) -> SampleOptions:
     samples, batch_size, seed = shared.get("samples"), shared.get("batch_size"), shared.get("seed", 0)
     for flag, number, least in (("--samples", samples, 1), ("--batch-size", batch_size, 1), ("--seed", seed, 0)):
         if number is not None and number < least:
@@ -165,7 +165,7 @@ def _feeding(data: Any, shared: Shared, config: Config) -> Feeding:
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     reader = None if data is None else reader_of(Data(data, override(config.images, steps), bool(steps), expected))
     is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
-    return Feeding(reader, specs, samples, batch_size, seed, is_in_files)
+    return SampleOptions(reader, specs, samples, batch_size, seed, is_in_files)
 
 
 def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:

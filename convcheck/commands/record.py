@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+from convcheck import registry
 from convcheck.commands import options
 from convcheck.commands.options import Location, Shared
 from convcheck.data.recorded import write_recorded
 from convcheck.data.sample import Sample
 from convcheck.defaults import OUT
-from convcheck.run import registry
-from convcheck.run.comparison import Progress
-from convcheck.run.crew import Crew
-from convcheck.run.feeding import choose_samples
-from convcheck.run.reference import Reference
-from convcheck.run.sources import OpenSource
-from convcheck.run.translations import Translations
+from convcheck.engine.loop import Progress
+from convcheck.sources.client import SourceClient
+from convcheck.sources.reference import Reference
+from convcheck.sources.samples import choose_samples
+from convcheck.sources.translations import Translations
+from convcheck.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ def record(
 ) -> Recording:
     """Run `model` on the samples, and write both into `out`. Only an earlier recording there is replaced."""
     job, tell = options.job_of(model, data, shared, Shared), progress or (lambda _: None)
-    with Crew(job.timeout) as crew:
+    with WorkerPool(job.timeout) as pool:
         tell(f"loading {job.model.label}")
-        source = OpenSource(job.model, crew)
+        source = SourceClient(job.model, pool)
         description = source.load()
-        first, dataset = choose_samples(job.feeding, source, Translations(source, crew.scratch, job.cache))
+        first, dataset = choose_samples(job.feeding, source, Translations(source, pool.scratch, job.cache))
         # The outputs are this model's, whatever outputs came with the data.
         reference = Reference(source, _bare(first), dataclasses.replace(dataset, stored_in=None), {})
 

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from convcheck.commands import lineup, options
+from convcheck.build.backends import make_backend
+from convcheck.build.spec import parse_spec
+from convcheck.commands import options
 from convcheck.commands.options import Judging, Location
 from convcheck.commands.session import Session
+from convcheck.engine import checks as lineup
+from convcheck.engine.loop import Progress
 from convcheck.errors import UsageError
 from convcheck.files import make_folder, write_whole
 from convcheck.graph.plan import Plan
@@ -15,10 +19,7 @@ from convcheck.locate import remedies
 from convcheck.locate.builds import Suspect
 from convcheck.locate.outcome import Outcome
 from convcheck.results import Report
-from convcheck.run.backends import make_backend
-from convcheck.run.comparison import Progress
-from convcheck.run.crew import Crew
-from convcheck.run.spec import parse_spec
+from convcheck.workers.pool import WorkerPool
 
 PLAN_NAME = "plan.json"
 _MOST_ROUNDS = 8
@@ -56,8 +57,8 @@ def repair(
         None if out is None else make_folder(Path(out)),
         dataclasses.replace(job, wishes=dataclasses.replace(job.wishes, locate=True)),
     )
-    with Crew(job.timeout) as crew:
-        session = Session(crew, job, lineup.line_up(job, [spec]), {}, progress)
+    with WorkerPool(job.timeout) as pool:
+        session = Session(pool, job, lineup.line_up(job, [spec]), {}, progress)
         session.is_for_repair = True
         plan = job.plan or Plan(model=job.model.label, fingerprint=session.fingerprint(), backend=spec.text)
 

@@ -10,22 +10,22 @@ from typing import Any
 
 import pydantic
 
+from convcheck import registry
+from convcheck.build.spec import parse_specs
+from convcheck.cache import digest_of_files, key_of
 from convcheck.cluster.models import run_models
-from convcheck.cluster.parcels import companions
+from convcheck.cluster.transfer import companions
 from convcheck.codegen.spelling import Names
 from convcheck.commands.compare import compare
 from convcheck.commands.options import Location
 from convcheck.config import line_of
 from convcheck.defaults import OUT
+from convcheck.engine.loop import Progress
 from convcheck.errors import CheckStopped, UsageError, brief, listing, suggestion
 from convcheck.files import make_folder, read_text, require_readable, save_files
 from convcheck.results import Entry, Report, Suite
-from convcheck.run import registry
-from convcheck.run.cache import digest_of_files, key_of
-from convcheck.run.comparison import Progress
-from convcheck.run.spec import parse_specs
-from convcheck.run.user_code import split_reference
 from convcheck.stored import read_report
+from convcheck.user_code import split_reference
 
 _DONE = "suite-entry.json"
 _PATHS = ("model", "data", "weights", "labels", "expected", "config", "plan", "against")

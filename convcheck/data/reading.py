@@ -17,8 +17,8 @@ from convcheck.data.fitting import LABELS, Fitter
 from convcheck.data.sample import Dataset, Sample
 from convcheck.errors import UsageError, brief, counted, listing
 from convcheck.files import require_readable
-from convcheck.run.user_code import call_user_code, load_object, split_reference
 from convcheck.tensors import TensorSpec, is_array, to_array
+from convcheck.user_code import call_user_code, load_object, split_reference
 
 _END = object()
 

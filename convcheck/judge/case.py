@@ -13,7 +13,7 @@ Allowances = dict[str, Allowance]
 class Case:
     sample: Sample
     reference: Tensors
-    witness: Tensors | None = None
+    graph_outputs: Tensors | None = None
     """The outputs of the `graph` check, if it ran."""
     allowances: dict[tuple[str, bool], Allowances] = field(default_factory=dict, repr=False)
-    """What the gauge of each precision has worked out for it, quickly or thoroughly."""
+    """What the error_model of each precision has worked out for it, quickly or thoroughly."""

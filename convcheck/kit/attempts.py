@@ -5,20 +5,20 @@ from typing import Literal
 
 import numpy as np
 
+from convcheck import registry
+from convcheck.build.backends import make_backend, precision_of
+from convcheck.build.prepare import build
+from convcheck.build.spec import parse_spec
 from convcheck.data.sample import Sample
 from convcheck.errors import Unsupported, brief
 from convcheck.judge.case import Case
 from convcheck.judge.envelope import Envelope, EnvelopeMaker
-from convcheck.judge.gauge import Gauge
+from convcheck.judge.error_model import ErrorModel
+from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
-from convcheck.judge.tally import Tally
-from convcheck.judge.verdict import Circumstances, conclude
+from convcheck.judge.verdict import CheckContext, conclude
 from convcheck.kit.cases import NodeCase
 from convcheck.results import Check
-from convcheck.run import registry
-from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.preparing import build
-from convcheck.run.spec import parse_spec
 from convcheck.tensors import Tensors
 
 Outcome = Literal["right", "wrong", "unnoticed", "refused"]
@@ -57,6 +57,6 @@ def _judged(case: NodeCase, outputs: Tensors) -> Check:
         except Exception as error:
             return brief(error)
 
-    tally = Tally(Gauge(envelope, Rules()))
-    tally.take(Case(Sample(case.inputs, case.name), case.expected), outputs)
-    return conclude(Check(case.name, "inconclusive"), tally, Circumstances())
+    judge = Judge(ErrorModel(envelope, Rules()))
+    judge.take(Case(Sample(case.inputs, case.name), case.expected), outputs)
+    return conclude(Check(case.name, "inconclusive"), judge, CheckContext())

@@ -7,6 +7,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from convcheck.build.backends import GRAPH_SPEC, make_backend, precision_of
+from convcheck.build.offload import Offload
+from convcheck.build.spec import Spec
 from convcheck.errors import CheckStopped, Status, listing
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
@@ -16,16 +19,13 @@ from convcheck.graph.origin import Origin, describe
 from convcheck.graph.plan import Plan
 from convcheck.judge.allowance import finite_size
 from convcheck.locate import reproducers
-from convcheck.locate.lab import Finding, Lab, ids_of
 from convcheck.locate.outcome import Outcome, culprit_of
 from convcheck.locate.parts import Cutter, Part, results_of
+from convcheck.locate.runner import Finding, SubgraphRunner, ids_of
 from convcheck.locate.search import LARGEST_GROUP, Search
 from convcheck.plugins import Backend
 from convcheck.results import Region, Stage
-from convcheck.run.backends import GRAPH_SPEC, make_backend, precision_of
-from convcheck.run.offload import Offload
-from convcheck.run.spec import Spec
-from convcheck.run.store import Store
+from convcheck.sources.tensor_store import TensorStore
 
 _TRIVIAL = '<ir_version: 10, opset_import: ["": 18]> trivial (float[4] x) => (float[4] y) { y = Identity(x) }'
 _RANKED = 5
@@ -35,11 +35,11 @@ _RANKED = 5
 class Suspect:
     """A backend, and the graph's values on the sample that it failed."""
 
-    lab: Lab
+    lab: SubgraphRunner
     spec: Spec
     plan: Plan | None
     cutter: Cutter
-    values: Store
+    values: TensorStore
     regions: Sequence[Region] = ()
 
     def part(self, nodes: Sequence[Node]) -> Part:
@@ -52,7 +52,7 @@ class Suspect:
         return list(self.lab.probe_each(self.spec, self.cutter, nodes, self.values, self.plan))
 
 
-def on_a_trivial_graph(lab: Lab, spec: Spec) -> Finding:
+def on_a_trivial_graph(lab: SubgraphRunner, spec: Spec) -> Finding:
     x = np.array([1, -2, 3, 0.5], np.float32)
     trivial = finish(ir.from_onnx_text(_TRIVIAL), lambda _: Origin())
     return lab.probe(spec, Part(trivial, {"x": x}, {"y": x}))

@@ -8,15 +8,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from convcheck.build.backends import GRAPH_SPEC
+from convcheck.build.builder import BuildRequest
+from convcheck.build.spec import Spec
 from convcheck.graph.model import Node, Value, name_of, reads
 from convcheck.graph.origin import Origin
 from convcheck.locate.alignment import Pair, align
-from convcheck.locate.lab import Finding, Lab, in_batches
 from convcheck.locate.parts import Cutter, Part, results_of, side_by_side
-from convcheck.run.backends import GRAPH_SPEC
-from convcheck.run.building import Order
-from convcheck.run.spec import Spec
-from convcheck.run.store import Store
+from convcheck.locate.runner import Finding, SubgraphRunner, in_batches
+from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Tensors, specs_of
 
 
@@ -34,18 +34,18 @@ class Stretch:
 @dataclass(frozen=True)
 class Other:
     outputs: Tensors
-    tensors: Store
+    tensors: TensorStore
     origins: Mapping[str, Origin]
     precision: Spec
     """A SPEC that has the precision which it computes in."""
 
 
 class Divergence:
-    def __init__(self, lab: Lab, cutter: Cutter, ours: Store, other: Other) -> None:
+    def __init__(self, lab: SubgraphRunner, cutter: Cutter, ours: TensorStore, other: Other) -> None:
         self._lab, self._cutter, self._ours, self._other = lab, cutter, ours, other
         inner = [value for value in results_of(cutter.live_nodes()) if not value.is_graph_output()]
         self.pairs = align(inner, ours, other.tensors, other.origins)
-        self.theirs = Store(lab.path(".tensors"))
+        self.theirs = TensorStore(lab.path(".tensors"))
         for value, pair in self.pairs.items():
             self.theirs.add(name_of(value), pair.arranged(other.tensors, ours[name_of(value)]))
         for name, array in other.outputs.items():
@@ -93,7 +93,7 @@ class Divergence:
             merged = side_by_side([self._cutter.part(nodes, values, [end]) for nodes, end in batch])
             path = self._lab.saved(merged)
             # The graph's own results are the reference, since the envelope is the graph's.
-            own, _ = self._lab.run(GRAPH_SPEC, Order(path, specs_of(merged.inputs), ()), merged.inputs)
+            own, _ = self._lab.run(GRAPH_SPEC, BuildRequest(path, specs_of(merged.inputs), ()), merged.inputs)
             got = {f"{number}:{end.name}": self.theirs[name_of(end)] for number, (_, end) in enumerate(batch)}
             finding = self._lab.judge(path, merged.inputs, own, got, self._other.precision)
             for number, (nodes, end) in enumerate(batch):

@@ -1,20 +1,21 @@
 """Locating the faults of a backend that reads the source's own export. The parts are cut in that form, too."""
 
+from convcheck.build.backends import make_backend
+from convcheck.build.builder import BuildRequest
+from convcheck.build.spec import Spec
 from convcheck.errors import CheckStopped, Status
 from convcheck.locate import reproducers
-from convcheck.locate.lab import Finding, Lab
 from convcheck.locate.outcome import Outcome, named_culprit
+from convcheck.locate.runner import Finding, SubgraphRunner
 from convcheck.locate.search import Search
 from convcheck.plugins import Step
-from convcheck.run.backends import make_backend
-from convcheck.run.building import Order
-from convcheck.run.sources import Excerpt, OpenSource
-from convcheck.run.spec import Spec
+from convcheck.sources.client import SourceClient
+from convcheck.sources.loaded import Excerpt
 from convcheck.tensors import Tensors, specs_of
 
 
 def locate_in_importer(
-    lab: Lab, spec: Spec, source: OpenSource, inputs: Tensors, symptom: Status, outcome: Outcome
+    lab: SubgraphRunner, spec: Spec, source: SourceClient, inputs: Tensors, symptom: Status, outcome: Outcome
 ) -> None:
     backend = make_backend(spec)
     form, tried = str(backend.source_form), dict[tuple[Step, ...], tuple[Excerpt, Finding]]()
@@ -28,7 +29,7 @@ def locate_in_importer(
         lab.builds.append(len(steps))
         try:
             got, _ = lab.run(
-                spec, Order(excerpt.path, specs_of(excerpt.inputs), tuple(excerpt.expected)), excerpt.inputs
+                spec, BuildRequest(excerpt.path, specs_of(excerpt.inputs), tuple(excerpt.expected)), excerpt.inputs
             )
             finding = lab.judge(excerpt.graph, excerpt.inputs, excerpt.expected, got, spec)
         except CheckStopped as error:

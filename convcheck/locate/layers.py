@@ -8,10 +8,10 @@ from convcheck.graph.model import Node, name_of
 from convcheck.graph.origin import origin_of
 from convcheck.judge.measure import Differences
 from convcheck.locate.builds import Suspect
-from convcheck.locate.lab import Finding
 from convcheck.locate.outcome import Files
 from convcheck.locate.parts import Values, results_of
 from convcheck.locate.reproducers import npy
+from convcheck.locate.runner import Finding
 from convcheck.results import Layer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from convcheck.errors import counted, listing
 from convcheck.graph.model import Node, name_of
 from convcheck.graph.origin import Origin, describe, origin_of
-from convcheck.locate.lab import Finding
+from convcheck.locate.runner import Finding
 from convcheck.results import Culprit, Layer, Region, Stage
 
 Files = dict[str, bytes]

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from convcheck.build.backends import make_backend, precision_of
+from convcheck.build.offload import Offload
 from convcheck.graph.model import Node, name_of
 from convcheck.graph.narrowing import LOW_PRECISIONS
 from convcheck.graph.origin import describe
@@ -11,8 +13,6 @@ from convcheck.graph.precision import HALF_TYPES, reads_type
 from convcheck.judge.rules import Rules
 from convcheck.locate.builds import Suspect
 from convcheck.locate.parts import results_of
-from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.offload import Offload
 
 
 def remedy_for(suspect: Suspect, nodes: Sequence[Node], why: str, plan: Plan) -> Remedy | None:

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from convcheck.build.spec import Spec
 from convcheck.codegen.spelling import literal, remark
 from convcheck.graph import storage
 from convcheck.graph.model import input_specs
 from convcheck.judge.allowance import LIMIT, by_scale
-from convcheck.locate.lab import Finding
 from convcheck.locate.outcome import Files
 from convcheck.locate.parts import Part
-from convcheck.run.spec import Spec
+from convcheck.locate.runner import Finding
 from convcheck.tensors import BFLOAT16, Array, Tensors
 
 _SCRIPT = '''"""{title}

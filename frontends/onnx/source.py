@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from convcheck import evaluators
 from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
 from convcheck.graph.decisions import exposing
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, name_of, spec_of, varying_nodes
 from convcheck.graph.origin import Origin, origin_of
 from convcheck.plugins import Description, Intermediate, Source
-from convcheck.run import evaluators
 from convcheck.tensors import Tensors, leaf_paths, to_array
 
 

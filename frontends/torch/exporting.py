@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from convcheck.errors import Unsupported, brief, listing
+from convcheck.evaluators import evaluate_constants
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, add_note, all_nodes, name_of, reads, spec_of, vouch_for_shapes
 from convcheck.graph.pin import pin
-from convcheck.run.evaluators import evaluate_constants
 from convcheck.tensors import leaf_paths
 
 from .caches import opened

@@ -104,7 +104,7 @@ def _load_trusted(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
-        cause = str(error).split(" from '")[0].replace("<module ", "").replace("convcheck.run.serve", "__main__")
+        cause = str(error).split(" from '")[0].replace("<module ", "").replace("convcheck.workers.serve", "__main__")
         raise UsageError(
             f"{path} needs code that cannot be imported here: {cause}. Put that module beside the file, "
             "or give the model as file.py:function, with its state_dict as --weights."

@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convcheck import evaluators
+from convcheck.build.backends import make_backend, precision_of
+from convcheck.build.prepare import build
+from convcheck.build.spec import parse_spec
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
-from convcheck.run import evaluators
-from convcheck.run.backends import make_backend, precision_of
-from convcheck.run.preparing import build
-from convcheck.run.spec import parse_spec
 
 
 def model(text, opset=18, domains="", **weights):

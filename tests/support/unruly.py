@@ -8,10 +8,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from convcheck import evaluators
 from convcheck.graph import lower
 from convcheck.graph.cut import cut
 from convcheck.plugins import Accelerator, Backend, Build
-from convcheck.run import evaluators
 
 
 class Segfault(Backend):

@@ -1,0 +1,1 @@
+"""The loop that runs every check on every sample, and its checkpoint."""

@@ -1,0 +1,1 @@
+"""An opened model: its translation to the graph, its samples and its reference outputs."""

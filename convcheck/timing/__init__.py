@@ -1,0 +1,1 @@
+"""Timers, kernel profiles and CPU performance counters."""
