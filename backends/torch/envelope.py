@@ -11,6 +11,7 @@ import torch
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.lower import lower
 from convcheck.graph.model import Graph, Node, Value, all_nodes, borrowed, name_of, reads, weight_bytes
+from convcheck.graph.origin import parent_of, with_parents
 from convcheck.graph.precision import widen
 from convcheck.plugins import NoisyRun
 from convcheck.tensors import Tensors, to_array
@@ -25,7 +26,9 @@ _Values = MutableMapping[Value, Any]
 
 class NoisyEvaluator:
     def __init__(self, graph: Graph) -> None:
-        graph = lower(graph, lacks).whole()
+        given = {node.name for node in all_nodes(graph)}
+        graph = lower(with_parents(graph), lacks).whole()
+        self._parents = {name_of(node): parent_of(node) for node in all_nodes(graph) if node.name not in given}
         self._dtypes = {value.name: value.dtype for node in all_nodes(graph) for value in node.outputs}
         self._unsteady = unsteady_quantizers(graph)
         self._graph = widen(graph)
@@ -51,7 +54,15 @@ class NoisyEvaluator:
         except (RuntimeError, IndexError, ValueError) as error:
             raise Unsupported(brief(error)) from error
         outputs = {name_of(value): to_array(result) for value, result in zip(top.outputs, results, strict=True)}
-        return NoisyRun(outputs, noise.overflows if noise else {})
+        return NoisyRun(outputs, {} if noise is None else self._by_given_node(noise.overflows))
+
+    def _by_given_node(self, overflows: dict[str, float]) -> dict[str, float]:
+        """Credit the overflows of lowered nodes to the nodes that they replace."""
+        largest: dict[str, float] = {}
+        for name, magnitude in overflows.items():
+            parent = self._parents.get(name, name)
+            largest[parent] = max(magnitude, largest.get(parent, 0.0))
+        return largest
 
     def _run_scope(self, scope: ir.Graph, arguments: Any, outer: _Values, noise: Noise | None) -> tuple[Any, ...]:
         local = dict(zip(scope.inputs, arguments, strict=True))

@@ -71,7 +71,7 @@ class Batches:
                 key: whole[key] if key in whole else self._fitter.fit(key, self._batch(key, number), name)
                 for key in self._columns
             }
-            yield Sample(inputs, name, self._labels_of(number))
+            yield Sample(inputs, name, self._labels_of(number), is_slice=self.count > 1 and not self._row_names)
 
     def _check_shapes(self) -> None:
         for name, step in self._steps.items():

@@ -17,6 +17,8 @@ class Sample:
     labels: Array | None = None
     expected: Tensors | None = None
     """Outputs that were stored with it."""
+    is_slice: bool = False
+    """Whether it is one of several that were cut from the rows of an array."""
 
 
 @dataclass(frozen=True)

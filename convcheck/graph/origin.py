@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from convcheck.errors import counted, listing
-from convcheck.graph.model import Graph, Node, Value, all_nodes, name_of
+from convcheck.graph.model import Graph, Node, Value, all_nodes, bodies, name_of
 
 _FIELDS = ("module", "source", "operator")
 _SOURCE_NAME = "convcheck.source_name"
+_PARENT = "convcheck.parent"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,31 @@ def set_origin(node: Node, origin: Origin) -> None:
     for name in _FIELDS:
         if text := getattr(origin, name):
             node.metadata_props[f"convcheck.{name}"] = text
+
+
+def with_parents(graph: Graph) -> Graph:
+    """Copy the graph, and make each node the parent of the nodes that passes will derive from it.
+
+    The parent is node metadata, which passes hand on with the origin. An id cannot tell it, since ONNX names may
+    hold any separator. The nodes in a branch or loop body have the top-level node as their parent.
+    """
+    graph = graph.clone()
+    for node in graph.graph:
+        nested = (inner for body in bodies(node) for inner in body.all_nodes())
+        for member in (node, *nested):
+            member.metadata_props[_PARENT] = name_of(node)
+    return graph
+
+
+def parent_of(node: Node) -> str:
+    """Get the id of the node that `node` was derived from since `with_parents`, or else its own."""
+    return node.metadata_props.get(_PARENT) or name_of(node)
+
+
+def inherit_parent(node: Node, replaced: Node) -> None:
+    """Give `node` the parent of the node that it replaces, after a step that has lost the metadata."""
+    if _PARENT in replaced.metadata_props:
+        node.metadata_props[_PARENT] = replaced.metadata_props[_PARENT]
 
 
 def source_name_of(value: Value) -> str:

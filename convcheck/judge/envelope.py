@@ -68,8 +68,7 @@ class EnvelopeMaker:
                 spread[name] = np.maximum(spread[name], np.where(np.isfinite(distance), distance, 0))
             if moved := {n: a for n, a in alike.items() if n not in spread and not np.array_equal(a, centre[n])}:
                 others.append(moved)
-        # A node that the evaluator lowered extends the id of the one that it serves.
-        nodes = {name: self._nodes.get(name) or self._nodes.get(name.rpartition("/")[0]) for name in overflows}
+        nodes = {name: self._nodes.get(name) for name in overflows}
         described = (
             f"{describe(node) if node else name} reaches {overflows[name]:.3g}" for name, node in nodes.items()
         )

@@ -67,6 +67,10 @@ class ErrorModel:
                 self._learn(case, allowances)
         return case.allowances[self.key, thorough]
 
+    def measured(self, case: Case) -> Allowances:
+        """Get the allowances that the sample was judged by: the thorough ones, if they were needed."""
+        return case.allowances.get((self.key, True)) or case.allowances.get((self.key, False), {})
+
     def resized_by_a_tie(self, case: Case, outputs: Tensors) -> set[str]:
         """The outputs that have another shape than the reference, if a noisy run gave the same rows as they have."""
         resized = [n for n, y in case.reference.items() if n in outputs and outputs[n].shape != y.shape]

@@ -54,7 +54,9 @@ class OutputResult:
 
 
 class Judge:
-    def __init__(self, error_model: ErrorModel) -> None:
+    def __init__(self, error_model: ErrorModel, known_to_fail: bool = False) -> None:
+        """`known_to_fail` is for a part of a model that has failed: a gross error then needs no thorough envelope."""
+        self._known_to_fail = known_to_fail
         self.error_model = error_model
         self.samples = 0
         self.accuracy = Accuracy(error_model.rules.task)
@@ -161,7 +163,8 @@ class Judge:
 
     def _beyond_doubt(self, scores: dict[str, float], suspects: list[str]) -> bool:
         """Once an output has failed, further gross errors in it need no costly second look."""
-        return all(self.outputs[name].failed_samples and scores[name] > GROSS for name in suspects)
+        has_failed = self._known_to_fail or all(self.outputs[name].failed_samples for name in suspects)
+        return has_failed and all(scores[name] > GROSS for name in suspects)
 
 
 def _scores(case: Case, outputs: Tensors, allowances: Allowances) -> dict[str, float]:

@@ -52,7 +52,7 @@ def choose_samples(feeding: SampleOptions, source: SourceClient, translations: T
         return peek(dataclasses.replace(limited(reader(target), feeding.samples), is_ours=feeding.is_in_files))
 
     first, dataset = read(own if isinstance(own, int) else 1)
-    if first.name.endswith("]") and dataset.repeatable and not feeding.batch_size and _fault(source, first.inputs):
+    if first.is_slice and dataset.repeatable and not feeding.batch_size and _fault(source, first.inputs):
         whole, unbatched = read(None)
         if specs_of(whole.inputs) != specs_of(first.inputs) and not _fault(source, whole.inputs):
             unbatched.notes["the model does not take the data row by row, so it was fed as one sample"] = None

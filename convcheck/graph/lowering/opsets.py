@@ -6,7 +6,7 @@ import onnx_ir as ir
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, all_nodes, name_of, schema_of
-from convcheck.graph.origin import Origin, origin_of
+from convcheck.graph.origin import Origin, inherit_parent, origin_of
 
 _LARGEST_COPIED = 1024
 
@@ -41,8 +41,11 @@ def with_opset(graph: Graph, version: int) -> Graph | None:
         """A node that the converter made serves the one whose result it computes, or its reader."""
         readers = (reader.name for reader in node.successors())
         served = by_id.get(node.name) or makers.get(node.outputs[0].name) or by_id.get(next(readers, None))
-        if served is not None and not node.name:
+        if served is None:
+            return Origin()
+        if not node.name:
             node.name = served.name if node.outputs[0].name in makers else f"{served.name}/converted"
-        return Origin() if served is None else origin_of(served)
+        inherit_parent(node, served)
+        return origin_of(served)
 
     return finish(converted, origin)
