@@ -1,5 +1,6 @@
 """--resume."""
 
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -51,3 +52,14 @@ def test_a_killed_run_ends_with_the_figures_of_an_unbroken_one(cli):
     found, unbroken = figures(resumed), cli(*COMMAND)
     assert found == figures(unbroken)
     assert (unbroken.status, unbroken.checks["off.onnx"]["samples"]) == (1, 60)
+
+
+def test_a_run_of_version_0_1_0_is_refused_and_its_file_is_left_alone(cli):
+    stored = Path(__file__).with_name("stored") / "resume-0.1.0"
+    shutil.copy(stored / "model.onnx", ".")
+    Path("convcheck-out").mkdir()
+    shutil.copy(stored / "convcheck.resume", "convcheck-out")
+    # This is the command that was killed, so only the version has changed.
+    outcome = cli("compare", "model.onnx", "--backends", "onnxruntime", "--samples", 500, "--resume")
+    outcome.assert_refused("cannot resume", "without --resume")
+    assert Path("convcheck-out/convcheck.resume").read_bytes() == (stored / "convcheck.resume").read_bytes()
