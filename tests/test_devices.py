@@ -1,9 +1,9 @@
 """OpenCL on a real device, CUDA as far as it goes without one, and boards over RPC."""
 
 import contextlib
+import importlib.util
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from cuda.bindings import nvrtc
 
 import convcheck
 from convcheck.backends.relax import Relax
@@ -42,21 +43,42 @@ def test_opencl_kernels_run_and_are_saved(cli):
     np.testing.assert_allclose(np.load("y.npz")["y"], plain(graphs.graph(NETWORK, **WEIGHTS), {"x": x})["y"], atol=1e-5)
 
 
-def test_the_generated_cuda_compiles_where_nvcc_is_found():
+def compile_cuda(source):
+    """Compile for sm_80 with NVRTC, which is installed with torch and needs no GPU. Return the binary and the log."""
+    # TVM's source includes libcu++. NVRTC comes without it, but TensorFlow's wheel has a copy.
+    tensorflow = Path(importlib.util.find_spec("tensorflow").origin).parent
+    headers = tensorflow / "include/external/cuda_cccl/libcudacxx/include"
+    options = [b"--gpu-architecture=sm_80", f"--include-path={headers}".encode()]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1] or 0)
+    if binary:
+        nvrtc.nvrtcGetCUBIN(program, binary)
+    nvrtc.nvrtcDestroyProgram(program)
+    return binary, log.decode()
+
+
+def test_the_generated_cuda_compiles():
     target = parse_target('{"kind": "cuda", "arch": "sm_80"}', needs_device=False)
-    Path("kernels.cu").write_text(DeviceCode(import_graph(graphs.graph(NETWORK, **WEIGHTS)).module, target).source)
-    assert "__global__" in Path("kernels.cu").read_text()
-    if shutil.which("nvcc"):
-        subprocess.run(["nvcc", "-cubin", "-arch=sm_80", "kernels.cu"], check=True)
+    source = DeviceCode(import_graph(graphs.graph(NETWORK, **WEIGHTS)).module, target).source
+    binary, log = compile_cuda(source)
+    assert binary.startswith(b"\x7fELF"), log
+    kernels = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\(", source)
+    assert kernels and all(name.encode() in binary for name in kernels)
+
+    binary, log = compile_cuda(source.replace("threadIdx", "misspelled"))
+    assert not binary and "misspelled" in log
 
 
 def test_what_this_machine_lacks_is_unavailable(cli):
     Path("convcheck.toml").write_text(
         '[targets.phone]\nkind = "metal"\n[targets.pi]\nkind = "llvm"\nmtriple = "riscv64-linux-gnu"'
     )
-    specs = ["relax:target=phone", "relax:target=pi"] + ["relax:target=cuda", "torch:device=cuda"] * (
-        not torch.cuda.is_available()
-    )
+    specs = ["relax:target=phone", "relax:target=pi"]
+    if not torch.cuda.is_available():
+        specs += ["relax:target=cuda", "torch:device=cuda"]
     outcome = cli("compare", network(), "--backends", ",".join(specs), "--samples", 1, "--atol", 1)
     assert (outcome.status, [outcome.statuses[spec] for spec in specs]) == (3, ["unavailable"] * len(specs))
     assert (

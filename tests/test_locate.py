@@ -1,7 +1,9 @@
 """Every culprit is named, with the stage that is at fault and a reproducer that stands alone."""
 
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,16 @@ WEIGHTS = {
     "one": np.float32(1),
     "scales": np.float32([1, 1, 1.5, 1.5]),
 }
+CRASHES_ON_SIN = """import os, pathlib
+from convcheck.backends.onnxruntime import OnnxRuntime
+class CrashesOnSin(OnnxRuntime):
+    def build(self, graph):
+        if any(node.op_type == "Sin" for node in graph.graph):
+            if len(graph.graph) <= 2:
+                pathlib.Path("reached-two-nodes").touch()
+            os._exit(7)
+        return super().build(graph)
+"""
 
 
 def chain(*operators):
@@ -83,10 +95,12 @@ def test_error_that_builds_up_blames_no_node_and_ranks_them(cli):
     check = outcome.report["checks"][1]
     assert (check["status"], check["culprits"]) == ("fail", [])
     assert "the error builds up" in outcome.out
-    assert all(int(name[1:]) % 3 for name in check["search"]["suspects"][:20])
+    biased = {f"n{position}" for position in range(42) if position % 3}
+    ranked = set(re.findall(r"'(n\d+)'", check["search"]["message"]))
+    assert len(ranked) == 5 and ranked <= biased
 
 
-def test_a_search_that_runs_out_of_time_says_how_far_it_got(cli):
+def test_a_search_stops_at_its_time_limit_and_can_be_turned_off(cli):
     outcome = cli(
         "compare",
         chain(*["Neg"] * 31, "Sin"),
@@ -99,9 +113,22 @@ def test_a_search_that_runs_out_of_time_says_how_far_it_got(cli):
     )
     search = outcome.report["checks"][1]["search"]
     assert not search["complete"] and "ran out of its 6 s" in outcome.out
-    assert not search["suspects"] or "n31" in search["suspects"]
     outcome = cli("compare", "chain.onnx", "--backends", f"{UNRULY}:Allergic", "--samples", 1, "--no-locate")
     assert outcome.report["checks"][1]["search"] is None
+
+
+def test_a_search_that_runs_out_of_time_says_how_far_it_got(cli, monkeypatch):
+    # The clock jumps when the search has reached two nodes, so the speed of the machine does not matter.
+    real_clock = time.monotonic
+    reached_two_nodes = Path("reached-two-nodes").absolute()
+    monkeypatch.setattr(time, "monotonic", lambda: real_clock() + (400 if reached_two_nodes.exists() else 0))
+    Path("crashing.py").write_text(CRASHES_ON_SIN)
+    model = chain(*["Neg"] * 7, "Sin")
+    outcome = cli("compare", model, "--backends", "crashing.py:CrashesOnSin", "--samples", 1, "--locate-time", 300)
+    search = outcome.report["checks"][1]["search"]
+    assert not search["complete"] and "ran out of its 300 s" in outcome.out
+    assert search["suspects"] == ["n4", "n5", "n6", "n7"]
+    assert "n4, n5, n6, n7" in search["message"]
 
 
 def test_our_own_stages_are_told_from_the_backend(cli):
