@@ -1,4 +1,4 @@
-"""Choices that rounding can tip, and detections in any order."""
+"""Ties that rounding can decide either way, and detections in any order."""
 
 import numpy as np
 import pytest

@@ -107,7 +107,7 @@ def test_long_sums_raise_no_false_alarm(text, shape, backend):
     ],
 )
 @pytest.mark.parametrize("tolerance", [None, Tolerance(1e9, 1e9)])
-def test_no_rule_forgives_a_misfit(port, words, tolerance):
+def test_no_rule_forgives_a_shape_mismatch(port, words, tolerance):
     graph = product()
     check = judge(graph, lambda inputs: port(plain(graph, inputs)["y"]), samples(4, 8), tolerance=tolerance)
     assert check.status == "fail"

@@ -4,16 +4,23 @@ from dataclasses import dataclass, field
 
 from convcheck.data.sample import Sample
 from convcheck.judge.allowance import Allowance
-from convcheck.tensors import Tensors
+from convcheck.tensors import Array, Tensors
 
 Allowances = dict[str, Allowance]
+"""An allowance for each output, by name."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """A sample and the outputs that every check is compared with on it."""
+
     sample: Sample
     reference: Tensors
     graph_outputs: Tensors | None = None
     """The outputs of the `graph` check, if it ran."""
     allowances: dict[tuple[str, bool], Allowances] = field(default_factory=dict, repr=False)
-    """What the error_model of each precision has worked out for it, quickly or thoroughly."""
+    """A cache of the allowances measured for this sample, keyed by `(ErrorModel.key, thorough)`."""
+
+    def graph_output(self, name: str) -> Array | None:
+        """Return one output of the `graph` check, or None if it did not run or lacks that output."""
+        return (self.graph_outputs or {}).get(name)

@@ -1,60 +1,71 @@
-"""A cheap estimate of an output's envelope, from the samples that had their own."""
+"""A cheap estimate of an output's envelope, learnt from the samples whose envelopes were computed."""
 
 import numpy as np
 
 from convcheck.judge.allowance import Allowance, finite_size
 from convcheck.tensors import Array
 
+# One bin for each binary exponent of float64. Bin 0 holds the zeros.
 _LOWEST_EXPONENT = -1075
-_EXPONENTS = 2100
+_BIN_COUNT = 2100
 _QUANTILE = 0.25
 
 
 class EnvelopeEstimate:
-    """Keeps a low estimate of the unit for elements of each binary magnitude.
+    """A low estimate of one output's unit of error, with a bin for each binary magnitude of element.
 
-    Going by magnitude and not by place serves samples of any shape, masks that move, and softmax outputs whose
-    large element is another one each time.
+    Elements are binned by magnitude, not by position. That works for samples of any shape, for masks that move, and
+    for softmax outputs whose peak is in a different place each time.
     """
 
     def __init__(self) -> None:
-        self._units = np.full(_EXPONENTS, np.inf)
-        self._typical = np.inf
+        self._units = np.full(_BIN_COUNT, np.inf)
+        """The unit of each bin, or infinity for a bin that no element has fallen into."""
+        self._smallest_median = np.inf
+        """The smallest median magnitude of any sample so far."""
         self._rule = ""
 
     def learn(self, reference: Array, allowance: Allowance) -> None:
-        size = finite_size(reference).ravel()
+        """Lower each bin's unit to the lower quartile of this sample's units in that bin."""
+        magnitude = finite_size(reference).ravel()
         units = np.broadcast_to(allowance.unit, reference.shape).ravel()
-        bins = _bins(size)
+        bins = _bins_of(magnitude)
         order = np.lexsort((units, bins))
-        found, starts, counts = np.unique(bins[order], return_index=True, return_counts=True)
-        low = units[order][starts + (counts * _QUANTILE).astype(int)]
-        self._units[found] = np.minimum(self._units[found], low)
-        self._typical = min(self._typical, _typical(size))
+        occupied, starts, counts = np.unique(bins[order], return_index=True, return_counts=True)
+        quartiles = units[order][starts + (counts * _QUANTILE).astype(int)]
+        self._units[occupied] = np.minimum(self._units[occupied], quartiles)
+        self._smallest_median = min(self._smallest_median, _nonzero_median(magnitude))
         self._rule = allowance.rule
 
     def estimate(self, reference: Array) -> Allowance:
-        size = finite_size(reference)
-        seen = np.flatnonzero(np.isfinite(self._units))
-        if not seen.size:
+        """Estimate the allowance of a new sample from the magnitudes of its reference."""
+        if not np.isfinite(self._units).any():
             return Allowance(self._rule, np.zeros(()))
-        # A magnitude not yet seen takes the unit of the next one below, or a share of the lowest one's.
-        every = np.arange(_EXPONENTS)
-        nonzero = seen[seen > 0] if seen[-1] > 0 else seen
-        nearest = nonzero[np.maximum(np.searchsorted(nonzero, every, side="right") - 1, 0)]
-        units = np.where(
-            np.isfinite(self._units), self._units, np.ldexp(self._units[nearest], np.minimum(every - nearest, 0))
-        )
-        # An output that is smaller as a whole has less noise at every magnitude. A larger one gets no more.
-        typical = _typical(size)
-        return Allowance(
-            self._rule, units[_bins(size)] * (typical / self._typical if typical < self._typical < np.inf else 1.0)
-        )
+        magnitude = finite_size(reference)
+        # An output that is smaller as a whole has less noise at every magnitude. A larger one is allowed no more.
+        median = _nonzero_median(magnitude)
+        scale = median / self._smallest_median if median < self._smallest_median < np.inf else 1.0
+        return Allowance(self._rule, self._units_of_all_bins()[_bins_of(magnitude)] * scale)
+
+    def _units_of_all_bins(self) -> Array:
+        """Fill each empty bin with the unit of the next occupied bin below it.
+
+        A bin below all occupied ones gets the lowest one's unit, halved for each bin that it lies below.
+        """
+        is_occupied = np.isfinite(self._units)
+        occupied = np.flatnonzero(is_occupied)
+        if occupied[-1] > 0:  # The bin of zeros serves other bins only if there is no other.
+            occupied = occupied[occupied > 0]
+        bins = np.arange(_BIN_COUNT)
+        nearest = occupied[np.maximum(np.searchsorted(occupied, bins, side="right") - 1, 0)]
+        borrowed = np.ldexp(self._units[nearest], np.minimum(bins - nearest, 0))
+        return np.where(is_occupied, self._units, borrowed)
 
 
-def _bins(size: Array) -> Array:
-    return np.where(size > 0, np.frexp(size)[1] - _LOWEST_EXPONENT, 0)
+def _bins_of(magnitude: Array) -> Array:
+    _, exponents = np.frexp(magnitude)
+    return np.where(magnitude > 0, exponents - _LOWEST_EXPONENT, 0)
 
 
-def _typical(size: Array) -> float:
-    return float(np.median(size[size > 0])) if size.any() else np.inf
+def _nonzero_median(magnitude: Array) -> float:
+    return float(np.median(magnitude[magnitude > 0])) if magnitude.any() else np.inf

@@ -1,4 +1,4 @@
-"""Measurements of how one output differs from the reference. They know no verdict, and take constant memory."""
+"""Error statistics of one output against the reference. They take constant memory, and decide no verdict."""
 
 import math
 from collections import Counter
@@ -12,7 +12,10 @@ from convcheck.tensors import Array, is_float
 
 @dataclass(frozen=True)
 class Differences:
-    """Those of several samples are the sum of each one's. Sums are over the elements where both are finite."""
+    """The error statistics of one or more samples. Merge two with `+`.
+
+    Counts, sums and norms cover only the elements that are finite on both sides.
+    """
 
     count: int = 0
     max_abs: float = 0.0
@@ -21,39 +24,43 @@ class Differences:
     error_norm: float = 0.0
     got_norm: float = 0.0
     reference_norm: float = 0.0
-    misplaced: int = 0
-    """Elements where one has a NaN or an infinity that the other has not."""
+    nonfinite_mismatches: int = 0
+    """The number of elements where one side has a NaN or an infinity that the other lacks."""
     beyond_any_rtol: bool = False
-    """Whether it differs where the reference is 0, or is an integer."""
+    """Whether an element differs that no relative tolerance covers: an integer, or one whose reference is 0."""
     exact: int = 0
+    """The number of elements with no error."""
     decades: Counter[int] = field(default_factory=Counter)
-    """How many errors lie from each power of ten up to the next."""
+    """For each exponent n, the number of errors from 10**n up to 10**(n + 1)."""
 
     @classmethod
     def of(cls, got: Array, reference: Array) -> "Differences":
+        """Measure one sample. The arrays must have the same shape."""
         error = distance(got, reference).ravel()
-        a, b = got.astype(np.float64).ravel(), reference.astype(np.float64).ravel()
-        finite = np.isfinite(a) & np.isfinite(b)
-        misplaced = int(np.count_nonzero(error[~finite]))
+        got64 = got.astype(np.float64).ravel()
+        reference64 = reference.astype(np.float64).ravel()
+        finite = np.isfinite(got64) & np.isfinite(reference64)
+        nonfinite_mismatches = int(np.count_nonzero(error[~finite]))
         if not finite.all():
-            error, a, b = error[finite], a[finite], b[finite]
+            error = error[finite]
+            got64 = got64[finite]
+            reference64 = reference64[finite]
+        errors_without_rtol = error[reference64 == 0] if is_float(reference.dtype) else error
         with np.errstate(over="ignore"):
-            relative = np.divide(error, np.abs(b), out=np.zeros_like(error), where=b != 0)
-            powers = np.floor(np.log10(np.minimum(error[error > 0], 1e308))).astype(np.int16)
+            relative = np.divide(error, np.abs(reference64), out=np.zeros_like(error), where=reference64 != 0)
+            decades = _count_by_decade(error[error > 0])
             return cls(
                 count=error.size,
-                max_abs=math.inf if misplaced else float(error.max(initial=0.0)),
-                max_rel=math.inf if misplaced else float(relative.max(initial=0.0)),
+                max_abs=math.inf if nonfinite_mismatches else float(error.max(initial=0.0)),
+                max_rel=math.inf if nonfinite_mismatches else float(relative.max(initial=0.0)),
                 sum_abs=float(error.sum()),
                 error_norm=_norm(error),
-                got_norm=_norm(a),
-                reference_norm=_norm(b),
-                misplaced=misplaced,
-                beyond_any_rtol=bool(error[(b == 0) | (not is_float(reference.dtype))].any()),
-                exact=error.size - len(powers),
-                decades=Counter(
-                    dict(zip(*(found.tolist() for found in np.unique(powers, return_counts=True)), strict=True))
-                ),
+                got_norm=_norm(got64),
+                reference_norm=_norm(reference64),
+                nonfinite_mismatches=nonfinite_mismatches,
+                beyond_any_rtol=bool(errors_without_rtol.any()),
+                exact=error.size - decades.total(),
+                decades=decades,
             )
 
     def __add__(self, other: "Differences") -> "Differences":
@@ -65,7 +72,7 @@ class Differences:
             error_norm=math.hypot(self.error_norm, other.error_norm),
             got_norm=math.hypot(self.got_norm, other.got_norm),
             reference_norm=math.hypot(self.reference_norm, other.reference_norm),
-            misplaced=self.misplaced + other.misplaced,
+            nonfinite_mismatches=self.nonfinite_mismatches + other.nonfinite_mismatches,
             beyond_any_rtol=self.beyond_any_rtol or other.beyond_any_rtol,
             exact=self.exact + other.exact,
             decades=self.decades + other.decades,
@@ -83,23 +90,35 @@ class Differences:
     def snr_db(self) -> float | None:
         if not self.reference_norm:
             return None
-        return 20 * (math.log10(self.reference_norm) - math.log10(self.error_norm)) if self.error_norm else math.inf
+        if not self.error_norm:
+            return math.inf
+        return 20 * (math.log10(self.reference_norm) - math.log10(self.error_norm))
 
     @property
     def histogram(self) -> dict[str, int]:
-        """Counts of absolute errors, each under the least of its decade."""
-        counts = {"0": self.exact, **{f"1e{power}": self.decades[power] for power in sorted(self.decades)}}
-        return {bound: count for bound, count in {**counts, "not finite": self.misplaced}.items() if count}
+        """The number of absolute errors in each decade, keyed by its lower bound. Empty decades are left out."""
+        counts = {"0": self.exact}
+        for exponent in sorted(self.decades):
+            counts[f"1e{exponent}"] = self.decades[exponent]
+        counts["not finite"] = self.nonfinite_mismatches
+        return {bound: count for bound, count in counts.items() if count}
 
     @property
     def cosine(self) -> float | None:
-        """By the law of cosines, which is exact near 1 where a dot product is not."""
-        a, b, error = self.got_norm, self.reference_norm, self.error_norm
-        if not a or not b:
+        """The cosine similarity. It comes from the law of cosines, which is exact near 1 where a dot product is not."""
+        if not self.got_norm or not self.reference_norm:
             return None
-        return max(-1.0, min(1.0, 1 - (error - (a - b)) / a * (error + (a - b)) / b / 2))
+        gap = self.got_norm - self.reference_norm
+        cosine = 1 - (self.error_norm - gap) / self.got_norm * (self.error_norm + gap) / self.reference_norm / 2
+        return max(-1.0, min(1.0, cosine))
+
+
+def _count_by_decade(errors: Array) -> Counter[int]:
+    exponents = np.floor(np.log10(np.minimum(errors, 1e308))).astype(np.int16)
+    distinct, counts = np.unique(exponents, return_counts=True)
+    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
 
 def _norm(values: Array) -> float:
-    # BLAS would wake a thread pool for this, and the workers need the cores.
+    # np.linalg.norm would wake the thread pool of BLAS, and the workers need the cores.
     return math.sqrt(np.square(values).sum())

@@ -1,4 +1,4 @@
-"""Whether a check could have failed."""
+"""Sensitivity: whether a check could have failed at all."""
 
 import numpy as np
 
@@ -8,42 +8,50 @@ from convcheck.tensors import Array, digest_of_tensors
 
 
 class Sensitivity:
-    """Looks for proof that two wrong answers would not pass: all zeros, and another sample's reference."""
+    """Collects evidence that two wrong answers would fail: all zeros, and another sample's reference."""
 
     def __init__(self) -> None:
+        self.rejects_zeros: set[str] = set()
+        """The outputs for which all zeros would have failed on some sample."""
         self._any_finite = False
         self._any_nonzero = False
-        self.rejects_zeros: set[str] = set()
-        self._responds = False
-        self._inputs: set[bytes] = set()
-        self._references: set[bytes] = set()
+        self._responds_to_inputs = False
+        """Whether one sample's reference would have failed as the output for another sample."""
+        self._input_digests: set[bytes] = set()
+        """The digests of up to two different inputs, which is enough to know that the samples differ."""
+        self._last_reference_digest: bytes | None = None
         self._ranges: dict[str, _Range] = {}
 
-    def take(self, case: Case, allowances: Allowances) -> None:
-        if self._responds and self.rejects_zeros >= case.reference.keys():
+    def add(self, case: Case, allowances: Allowances) -> None:
+        """Add the evidence of one sample."""
+        if self._responds_to_inputs and self.rejects_zeros.issuperset(case.reference):
             return
-        if len(self._inputs) < 2:
-            self._inputs.add(digest_of_tensors(case.sample.inputs))
-        self._references = {digest_of_tensors(case.reference)}
+        if len(self._input_digests) < 2:
+            self._input_digests.add(digest_of_tensors(case.sample.inputs))
+        self._last_reference_digest = digest_of_tensors(case.reference)
         for name, reference in case.reference.items():
             values = reference.astype(np.float64)
             finite = np.isfinite(values)
             self._any_finite |= bool(finite.any())
             self._any_nonzero |= bool(values[finite].any())
-            if (allowances[name].score(np.zeros_like(reference), reference)[finite] > LIMIT).any():
+            z_of_zeros = allowances[name].score(np.zeros_like(reference), reference)
+            if (z_of_zeros[finite] > LIMIT).any():
                 self.rejects_zeros.add(name)
-            if not self._responds:
-                reach = LIMIT * allowances[name].unit
-                self._responds = not self._ranges.setdefault(name, _Range(values)).admits(values, reach)
-        if self._responds:
+            if not self._responds_to_inputs:
+                output_range = self._ranges.setdefault(name, _Range(values))
+                are_interchangeable = output_range.add(values, LIMIT * allowances[name].unit)
+                self._responds_to_inputs = not are_interchangeable
+        if self._responds_to_inputs:
             self._ranges.clear()
 
-    def could_gain(self, case: Case) -> bool:
-        """Whether the proof is still lacking, and this sample is not a repeat of the last."""
-        return not (self._responds and self.rejects_zeros) and digest_of_tensors(case.reference) not in self._references
+    def needs_sample(self, case: Case) -> bool:
+        """Return True if evidence is still lacking, and this sample's reference is not a repeat of the last one."""
+        if self._responds_to_inputs and self.rejects_zeros:
+            return False
+        return digest_of_tensors(case.reference) != self._last_reference_digest
 
     def weakness(self) -> str | None:
-        """Why a pass would prove nothing, and what to do about it."""
+        """Say why a pass would prove nothing, and what to do about it. Return None if the check could have failed."""
         if not self._any_finite:
             return (
                 "the reference has no finite value, so any model that gives NaN would pass. "
@@ -59,7 +67,7 @@ class Sensitivity:
                 "the allowed error is as large as the outputs, so all zeros would have passed too. "
                 "Give real inputs with --data, or compare an earlier, better conditioned output"
             )
-        if len(self._inputs) > 1 and not self._responds:
+        if len(self._input_digests) > 1 and not self._responds_to_inputs:
             return (
                 "the outputs do not respond to the inputs: each sample's reference would have passed for all the "
                 "others. Load trained weights, or give real inputs with --data"
@@ -68,22 +76,24 @@ class Sensitivity:
 
 
 class _Range:
-    """The references of one output so far, and the interval that all their allowances share."""
+    """For each element of one output: the range of its references so far, and the range that all samples allow."""
 
     def __init__(self, first: Array) -> None:
-        self._special = np.where(np.isfinite(first), 0.0, first)
-        self._lowest, self._ceiling = np.full(first.shape, np.inf), np.full(first.shape, np.inf)
-        self._highest, self._floor = np.full(first.shape, -np.inf), np.full(first.shape, -np.inf)
+        self._nonfinite = np.where(np.isfinite(first), 0.0, first)
+        """The first reference's NaNs and infinities, with 0 elsewhere."""
+        self._min_seen = np.full(first.shape, np.inf)
+        self._max_seen = np.full(first.shape, -np.inf)
+        self._min_allowed = np.full(first.shape, -np.inf)
+        self._max_allowed = np.full(first.shape, np.inf)
 
-    def admits(self, values: Array, reach: Array) -> bool:
-        """Add a reference, and say whether every one so far would still pass for every other."""
+    def add(self, values: Array, allowed_error: Array) -> bool:
+        """Add a reference. Return True if every reference so far would still pass in place of every other."""
         finite = np.isfinite(values)
-        if not np.array_equal(np.where(finite, 0.0, values), self._special, equal_nan=True):
+        if not np.array_equal(np.where(finite, 0.0, values), self._nonfinite, equal_nan=True):
             return False
         values = np.where(finite, values, 0.0)
-        self._lowest, self._highest = np.minimum(self._lowest, values), np.maximum(self._highest, values)
-        self._floor, self._ceiling = (
-            np.maximum(self._floor, values - reach),
-            np.minimum(self._ceiling, values + reach),
-        )
-        return bool(((self._lowest >= self._floor) & (self._highest <= self._ceiling)).all())
+        self._min_seen = np.minimum(self._min_seen, values)
+        self._max_seen = np.maximum(self._max_seen, values)
+        self._min_allowed = np.maximum(self._min_allowed, values - allowed_error)
+        self._max_allowed = np.minimum(self._max_allowed, values + allowed_error)
+        return bool(((self._min_seen >= self._min_allowed) & (self._max_seen <= self._max_allowed)).all())

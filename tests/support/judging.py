@@ -14,13 +14,12 @@ from convcheck.results import Check
 
 
 def judge(graph, port, samples, reference=None, envelope=None, graph_outputs=None, precision="fp32", **rules):
-    """The check of `port`, a function from inputs to outputs, against plain evaluation of `graph`."""
+    """Check `port`, a function from inputs to outputs, against plain evaluation of `graph`."""
     reference = reference or evaluators.first().build(graph).run
     envelope = envelope or EnvelopeMaker(NoisyEvaluator, with_precision(graph, precision).graph).make
-    tally = Judge(ErrorModel(envelope, Rules(**rules), precision))
+    port_judge = Judge(ErrorModel(envelope, Rules(**rules), precision))
     for number, inputs in enumerate(samples):
-        tally.take(
-            Case(Sample(inputs, str(number)), reference(inputs), graph_outputs and graph_outputs(inputs)), port(inputs)
-        )
-    tally.settle()
-    return conclude(Check("port", "inconclusive"), tally, CheckContext())
+        case = Case(Sample(inputs, str(number)), reference(inputs), graph_outputs and graph_outputs(inputs))
+        port_judge.take(case, port(inputs))
+    port_judge.settle()
+    return conclude(Check("port", "inconclusive"), port_judge, CheckContext())
