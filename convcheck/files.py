@@ -1,4 +1,4 @@
-"""Checked access to the user's files and folders."""
+"""Reading and writing the user's files and folders, with a `UsageError` for whatever can go wrong."""
 
 import codecs
 import contextlib
@@ -15,13 +15,13 @@ import pydantic
 from convcheck.errors import UsageError, suggestion
 
 LARGEST_EXPANSION = 1 << 31
-"""Bytes that any archive may expand to."""
-_LARGEST_RATIO = 200
-_M = TypeVar("_M", bound=pydantic.BaseModel)
+"""The size in bytes that any archive may expand to. Beyond it, the compression ratio is limited."""
+_MAX_COMPRESSION_RATIO = 200
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 
 def require_readable(path: Path, what: str) -> None:
-    """Refuse a missing, unreadable or empty file. `what` is its part in the run, such as `model`."""
+    """Refuse a missing, unreadable or empty file, or a zip bomb. `what` names the file in errors, as in `model`."""
     try:
         if not path.exists():
             siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -35,18 +35,19 @@ def require_readable(path: Path, what: str) -> None:
 
 
 def require_modest_archive(path: Path) -> None:
-    """Weights and data hardly shrink, so a zip file that expands so far is broken or hostile."""
-    if path.is_file() and first_bytes(path, 2) == b"PK":
-        with (
-            contextlib.suppress(zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError),
-            zipfile.ZipFile(path) as archive,
-        ):
+    """Refuse a zip bomb. Weights and data hardly compress, so a zip file that expands that far is broken or hostile."""
+    if not path.is_file() or first_bytes(path, 2) != b"PK":
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            if size > max(LARGEST_EXPANSION, _LARGEST_RATIO * path.stat().st_size):
-                raise UsageError(
-                    f"{path} expands to {size / 1e9:,.1f} GB, over {_LARGEST_RATIO} times its size, "
-                    "which is the limit. If it is sound, save it without compression."
-                )
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
+        return  # The reader of the file's format reports this.
+    if size > max(LARGEST_EXPANSION, _MAX_COMPRESSION_RATIO * path.stat().st_size):
+        raise UsageError(
+            f"{path} expands to {size / 1e9:,.1f} GB, over the limit of {_MAX_COMPRESSION_RATIO} times its size. "
+            "If the file is valid, save it without compression."
+        )
 
 
 def first_bytes(path: Path, count: int) -> bytes:
@@ -55,30 +56,35 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 
 def read_text(path: Path, what: str) -> str:
-    """A text file in the encodings and line ends that editors and spreadsheets write."""
+    """Read a text file in any encoding that editors and spreadsheets write, and normalize its line endings."""
     if path.is_dir():
         raise UsageError(f"{what} {path} is a folder. Give a file.")
     data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_wide else ("utf-8-sig", "cp1252"):
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encodings = ("utf-16",) if is_utf16 else ("utf-8-sig", "cp1252")
+    for encoding in encodings:
         with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
+            text = data.decode(encoding)
+            if "\0" not in text:
                 return re.sub(r"\r\n?", "\n", text)
     raise UsageError(f"{what} {path} is not text in a known encoding. Save it as UTF-8.")
 
 
-def read_model(path: Path, model: type[_M]) -> _M:
-    """A JSON file of a known structure."""
+def read_model(path: Path, model: type[_Model]) -> _Model:
+    """Read a JSON file, and validate it against a pydantic model."""
     try:
         return model.model_validate_json(read_text(path, "data"))
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        place = f"'{'.'.join(map(str, fault['loc']))}': " * bool(fault["loc"])
-        raise UsageError(f"{path} is damaged or of another kind ({place}{fault['msg']}). Save it again.") from error
+        first_error = error.errors()[0]
+        detail = first_error["msg"]
+        if first_error["loc"]:
+            field = ".".join(map(str, first_error["loc"]))
+            detail = f"'{field}': {detail}"
+        raise UsageError(f"{path} is damaged or of another kind ({detail}). Save it again.") from error
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A path that a file in `folder` names, which must not lead out of it."""
+    """Return `folder / name` for a name that was read from a file. Refuse a name that leads out of the folder."""
     if "\0" in name or not (folder / name).resolve().is_relative_to(folder.resolve()):
         raise UsageError(f"{folder} names the file {name!r}, which is outside it. Keep the data inside the folder.")
     return folder / name
@@ -93,22 +99,25 @@ def make_folder(path: Path) -> Path:
 
 
 def save_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """In their order, under their paths in `folder`."""
+    """Write each file atomically, in the given order. The keys are paths relative to `folder`."""
     try:
         for name, contents in files.items():
-            write_whole(make_folder((folder / name).parent) / Path(name).name, contents)
+            path = folder / name
+            make_folder(path.parent)
+            write_whole(path, contents)
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}. Pass another --out.") from error
 
 
 def write_whole(path: Path, contents: str | bytes) -> None:
-    """Write so that a reader finds the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """Write a file atomically: a reader finds the old contents or the new ones, never a part."""
+    data = contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
-            file.write(contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents)
+        with temporary.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
-"""What a frontend, a backend and an accelerator must do.
+"""The plug-in interface: the hooks of a frontend, a backend and an accelerator, and the types that they exchange.
 
-The process that the user started imports a plug-in's module to check options and to recognise files, so that
-module must import its framework inside its methods, which run in a worker.
+The main process imports a plug-in's module to check options and to recognise files. So the module must not import its
+framework at the top. It imports it inside its methods, which run in a worker process.
 """
 
 import contextlib
@@ -18,54 +18,64 @@ from convcheck.results import Offloading, Region
 from convcheck.tensors import Array, Tensors, TensorSpec
 
 Runner = Callable[[Tensors], Tensors]
-"""Named inputs to named outputs. It must not change its inputs."""
+"""A function from named inputs to named outputs. It must not modify its inputs."""
+
+
+# Frontends
 
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """The user's options for loading a model."""
+
     trust_code: bool = False
+    """Whether loading may run code that comes with the model."""
     weights: Path | None = None
+    """A file of weights to load into the model."""
     training: bool = False
     """Whether BatchNorm uses the statistics of the batch."""
     signature: str | None = None
+    """The signature to run, for a model that has several."""
     inputs: tuple[str, ...] = ()
-    """The names in `--input`, at which a graph without declared ends is cut."""
+    """The names given with `--input`. A graph that declares no inputs and outputs is cut at these and at `outputs`."""
     outputs: tuple[str, ...] = ()
     any_batch: bool = False
-    """Whether the graph should take other batch sizes than the sample's, at the cost of a slower export."""
+    """Whether the graph should accept other batch sizes than the sample's, at the cost of a slower export."""
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a source says of itself before it has run."""
+    """What is known about a model before it has run."""
 
     framework: str
-    """What computes the reference."""
+    """The framework that computes the reference."""
     kind: str
-    """The form that the model came in, such as `TorchScript`."""
+    """The format that the model came in, such as `TorchScript`."""
     inputs: tuple[TensorSpec, ...]
-    """What the model demands of its inputs."""
+    """The names, shapes and dtypes that the model requires of its inputs."""
     example: Tensors | None = None
-    """Inputs that came with the model."""
+    """Example inputs that came with the model."""
     declared: tuple[TensorSpec, ...] | None = None
-    """The shapes that the file was made with, where it holds them but does not demand them."""
+    """The input shapes that the file was made with, if it records them but does not require them."""
     float_dtype: str = "float32"
-    """The type of a floating-point input that has none in `inputs`."""
+    """The dtype of a floating-point input that has none in `inputs`."""
     positional: bool = False
-    """Whether its inputs, and the items of a tuple that it returns, have no meaning but their order."""
+    """Whether its inputs, and the items of a tuple that it returns, are identified only by their order."""
     stand_in: str | None = None
-    """The backend that computes the reference, where the model's own framework cannot."""
+    """The backend that computes the reference, if the model's own framework cannot."""
     notes: tuple[str, ...] = ()
+    """Notes for the report."""
     libraries: tuple[str, ...] = ()
+    """The distributions whose versions go into the report."""
     self_contained: bool = False
-    """Whether its graph is worth keeping, and depends on nothing but the file or folder that it came from."""
+    """Whether to cache its graph. The graph must depend on nothing but the file or folder that the model came from."""
     took: tuple[str, ...] = ()
-    """Which of the options `training`, `signature` and `outputs` apply to it. Giving another is an error."""
+    """The options that apply to this model, out of `training`, `signature` and `outputs`. Any other is an error."""
 
 
 @dataclass(frozen=True)
 class Intermediate:
-    """A tensor inside a model. Its name is that of the graph's value, where the translation keeps names."""
+    """An intermediate tensor of a model. If the translation keeps names, `name` is that of the graph's value."""
 
     name: str
     origin: Origin
@@ -74,7 +84,7 @@ class Intermediate:
 
 @dataclass(frozen=True)
 class Step:
-    """One operator of a model in one of its framework's own forms."""
+    """One operator of a model, in one of its framework's own forms, such as `torch.export`."""
 
     name: str
     origin: Origin
@@ -82,237 +92,305 @@ class Step:
 
 @dataclass(frozen=True)
 class SourcePart:
+    """Some steps of a model, cut out as a model of their own, with their inputs."""
+
     source: "Source"
     inputs: Tensors
     code: str
     """The text of a reproducer's `model.py`."""
     runner: str | None = None
-    """As `Engine.reproducer`, for the frontend's own translation of that file."""
+    """Source code like that of `Engine.reproducer`, which runs the frontend's own translation of `model.py`."""
 
 
 class Source(ABC):
-    """A model in its own framework."""
+    """A loaded model in its own framework. Only `describe`, `run` and `translate` are required."""
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self) -> Description:
+        """Describe the model without running it."""
 
     @abstractmethod
-    def run(self, inputs: Tensors) -> Tensors: ...
+    def run(self, inputs: Tensors) -> Tensors:
+        """Run the model in its own framework. The outputs are the reference."""
 
     @abstractmethod
     def translate(self, inputs: Tensors) -> Graph:
-        """A graph that takes at least `inputs`, and names its outputs as `run` does. Raises `Unsupported`."""
+        """Translate the model to a graph, or raise `Unsupported`.
+
+        The graph must accept at least `inputs`, and must name its outputs as `run` does.
+        """
 
     def fingerprint(self) -> str | None:
-        """A digest of its structure and weights, if it can tell them."""
+        """Return a digest of the model's structure and weights, or None if they cannot be read."""
         return None
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
-        """Inputs that the model might take, the likeliest first. The core confirms one by running it."""
+        """List sets of inputs that the model might take, the likeliest first. The core confirms one by running it."""
         return ()
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
-        """Write the model in its framework's own `form`, for a backend that has an importer for that."""
-        raise Unsupported(f"it needs a model that {form} can write, and this one is {self.describe().kind}")
+        """Write the model to `path` in one of its framework's own forms, for a backend with that `source_form`."""
+        raise Unsupported(f"the backend needs a model that {form} can write, but this one is {self.describe().kind}")
 
     @contextlib.contextmanager
     def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
-        """As `Build.resident`."""
+        """Yield a function for `bench` to time, which runs the model on `inputs` with no transfer in or out."""
         yield lambda: self.run(inputs)
 
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
-        """For locating a fault of the translation, or of this model as a port."""
+        """Run the model and return its intermediate tensors.
+
+        They are used to locate a fault in the translation, or in this model when it is checked as a port.
+        """
         return ()
 
     def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
+        """List the model's operators in the given form, so that a search can cut parts out with `part`."""
         return ()
 
     def part(self, form: str, inputs: Tensors, names: Sequence[str]) -> SourcePart:
-        """Some steps, with their inputs on this sample. The form `graph` is the one that `translate` goes through."""
+        """Cut out the named steps, with the values that they receive when the model runs on `inputs`.
+
+        The form `graph` means the form that `translate` goes through.
+        """
         raise Unsupported(f"{self.describe().kind} cannot be cut into parts")
 
 
 class Frontend(Protocol):
-    """Found by the entry point group `convcheck.frontends`."""
+    """A loader for one framework's models. Register it in the entry point group `convcheck.frontends`."""
 
     reads: str
-    """The forms that it reads, for error messages."""
+    """The formats that it reads, in words, for error messages."""
 
     def recognises(self, model: object) -> bool:
-        """Whether `model` is ours: a `Path` (judged by content), a `scheme:name` string, or a live object."""
+        """Return True if this frontend can load `model`.
+
+        `model` is a `scheme:name` string, a live object, or a `Path`, which must be recognised by its content.
+        """
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
-        """`example` is what a `file.py:function` returned beside a live model. Raises `UsageError`."""
+        """Load the model, or raise `UsageError`. `example` is what a `file.py:function` returned beside the model."""
+
+
+# Backends and accelerators
 
 
 @dataclass(frozen=True)
 class Build:
-    """A backend's version of the model, and what the report must say of it."""
+    """A model that a backend has built: a function that runs it, and what the report must say about it."""
 
     run: Runner
     notes: tuple[str, ...] = ()
     regions: tuple[Region, ...] = ()
     proves_nothing: str | None = None
-    """Why matching outputs would leave the check inconclusive."""
+    """The reason why the check is inconclusive even if its outputs match."""
     fault: str | None = None
-    """Why the check fails even if its outputs match."""
+    """The reason why the check fails even if its outputs match."""
     partition: Offloading | None = None
     resident: Callable[[Tensors], Callable[[], object]] | None = None
-    """For `bench`: puts inputs where the engine wants them, and gives what runs it with no transfer either way."""
+    """A hook for `bench`: copies inputs to the device, and returns a function that runs with no transfer in or out."""
 
 
 @dataclass(frozen=True)
 class Event:
-    """One call of a kernel or a region. Times are in seconds."""
+    """One call of a kernel or a region, as a profiler saw it. Times are in seconds."""
 
     name: str
     start: float
     seconds: float
     shapes: str
+    """The shapes of its arguments, as text."""
     nodes: tuple[str, ...]
+    """The ids of the nodes that it computes."""
     counters: dict[str, int] = field(default_factory=dict)
+    """How far each of the CPU's performance counters advanced during the call."""
 
 
 Profiler = Callable[[Tensors, Callable[[], dict[str, int]]], list[Event]]
-"""Runs the model once. Its second argument reads the CPU's counters."""
+"""A function that runs the model once and returns its calls. Its second argument reads the CPU's counters."""
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The result of one run of `tune`."""
+
     folder: Path
+    """The folder of the tuning database."""
     trials: int
-    """Of this run; `total_trials` counts earlier ones too."""
+    """The number of trials in this run. `total_trials` counts those of earlier runs too."""
     total_trials: int
     kernels: int
     improved: int
+    """The number of kernels whose tuned schedule was kept."""
     rules_ms: float
+    """The model's latency with the default schedules. `tuned_ms` is its latency with the tuned ones."""
     tuned_ms: float
 
 
 class Engine:
-    """What backends and accelerators have in common. A subclass's dataclass fields are its SPEC options."""
+    """The hooks that backends and accelerators share. A subclass's dataclass fields are its SPEC options."""
 
     libraries: ClassVar[tuple[str, ...]] = ()
     """The distributions whose versions go into the report."""
     variants: ClassVar[tuple[str, ...]] = ()
-    """Options that need another device, each of which `doctor` tries."""
+    """SPEC options that need another device. `doctor` tries each of them."""
 
     def library_names(self) -> tuple[str, ...]:
+        """Return the distributions whose versions go into the report. Override this if they depend on the options."""
         return self.libraries
 
     @property
     def newest_opset(self) -> int | None:
-        """A graph in a newer one is converted down to it."""
+        """The newest ONNX opset that it reads, or None for any. A newer graph is converted down to that opset."""
         return None
 
     def cache_key(self) -> object:
-        """What a build depends on beyond its graph, options and libraries, such as the CPU. None if it is not kept."""
+        """Return what a build depends on beyond its graph, options and libraries, such as the CPU.
+
+        Return None if builds are not cached.
+        """
         return None
 
     def in_precision(self, precision: str) -> Self | None:
-        """Itself set to compute a float32 graph in that precision, if it has such a switch. If not, a pass does it."""
+        """Return a copy of this engine that computes a float32 graph in `precision` by a switch of its own.
+
+        Return None if it has no such switch. A pass then converts the graph.
+        """
         return None
 
     def reproducer(self) -> str | None:
-        """The source of `run(model, inputs)` for a reproducer's script, which imports what it needs but not convcheck.
+        """Return the source code of a function `run(model, inputs)` for a reproducer's script.
 
-        It gets the path of an ONNX file and a dict of arrays, and gives a list of arrays.
+        The function gets the path of an ONNX file and a dict of arrays, and returns a list of arrays. The code imports
+        what it needs, but must not import convcheck.
         """
         return None
 
     def require(self) -> None:
-        """Import the framework, and raise `Unavailable`, with the remedy, if it cannot run here."""
+        """Import the framework. If it cannot run on this machine, raise `Unavailable` with the remedy."""
 
 
 class Backend(Engine, ABC):
-    """Found by the entry point group `convcheck.backends`."""
+    """A compiler or runtime for whole graphs. Register it in the entry point group `convcheck.backends`.
+
+    Only `build` is required.
+    """
 
     needs_fixed_shapes: ClassVar[bool] = False
-    """If set, it is built once for each input shape, from a graph whose shape arithmetic is folded."""
+    """Whether to build once for each input shape, from a graph whose shape arithmetic is folded."""
 
     @property
     def source_form(self) -> str | None:
-        """If set, `build_from_source` gets the source's export in this form, and `build` is not called."""
+        """The framework's own form that it imports in place of the graph, such as `torch.export`.
+
+        If this is set, `build_from_source` is called instead of `build`.
+        """
         return None
 
     @property
     def exclusive(self) -> object:
-        """What it needs to itself, such as a remote board. Checks that need the same take turns."""
+        """A resource that it cannot share, such as a remote board. Checks that need the same one run one at a time."""
         return None
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
-        """The ids of the nodes that it cannot build, each with the reason."""
+        """Return the ids of the nodes that it cannot build, each with the reason. The core tries to lower those."""
         return {}
 
     def without_our_kernels(self) -> dict[str, str] | None:
-        """The options under which its library runs bare. A fault that goes away under them is convcheck's own."""
+        """Return the SPEC options that make it run its library alone, with no kernel of convcheck's.
+
+        A fault that goes away under those options is blamed on convcheck, not on the library.
+        """
         return None
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
-        """What else `inspect` should say of how it would build the graph."""
+        """Return notes for `inspect` on how it would build the graph."""
         return ()
 
     @abstractmethod
-    def build(self, graph: Graph) -> Build: ...
+    def build(self, graph: Graph) -> Build:
+        """Compile the graph, or raise `Unsupported`."""
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
+        """Compile the file that `Source.export` wrote in `source_form`. `inputs` and `outputs` are names, in order."""
         raise NotImplementedError
 
     def keep(self, graph: Graph, folder: Path) -> Build:
-        """As `build`, and write the files from which `restore` makes the build again. The folder does not last."""
+        """Compile the graph as `build` does, and write the files that `restore` needs into `folder`, for the cache.
+
+        The folder is temporary, so the build must not depend on it.
+        """
         raise NotImplementedError
 
     def restore(self, folder: Path) -> Build:
+        """Load a cached build from the files that `keep` wrote."""
         raise NotImplementedError
 
     def profiler(self, graph: Graph) -> Profiler:
-        raise Unsupported("this backend does not show its kernels")
+        """Compile the graph for `bench --per-op`, and return a function that times each kernel."""
+        raise Unsupported("this backend cannot profile its kernels")
 
     @property
     def is_tunable(self) -> bool:
+        """Whether `tune` can be called with these options."""
         return False
 
     def tune(self, graph: Graph, inputs: Tensors, trials: int, folder: Path) -> Tuning:
+        """Search for faster kernels in up to `trials` trials, and add the results to the database in `folder`."""
         raise NotImplementedError
 
     def file_names(self) -> tuple[str, ...]:
-        """The files and folders that `write` may make. Without any, it is no target for `convert`."""
+        """List the files and folders that `write` may create. A backend with none is not a target for `convert`."""
         return ()
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        """Write the regenerated model, and give a build that runs what it loads from there."""
+        """Write the converted model into `folder`. Load it back from there, and return a build that runs it."""
         raise NotImplementedError
 
     def open(self, folder: Path) -> Any:
-        """What `write` wrote, as the framework's own kind of object, which must outlive the folder."""
+        """Load what `write` wrote as the framework's own kind of object. The object must outlive the folder."""
         raise NotImplementedError
 
 
 class Accelerator(Engine, ABC):
-    """Runs regions of a graph for a host module. Found by the same entry point group as backends."""
+    """An engine for regions of a graph, which a host module calls. Register it in `convcheck.backends` too.
+
+    Only `declines` and `build_region` are required.
+    """
 
     @abstractmethod
     def declines(self, node: Node) -> str | None:
-        """Why `node` must stay on the host, or None to take it. Its shapes and types are known."""
+        """Say why `node` must stay on the host, or return None to take it. The node's shapes and types are known."""
 
     def refuses(self, region: Graph) -> Mapping[str, str]:
-        """Its own parser's verdict on a region that `declines` has allowed: the ids of nodes, each with the reason."""
+        """Return the ids of the nodes that the accelerator's own parser rejects, each with the reason.
+
+        The region holds only nodes that `declines` has allowed.
+        """
         return {}
 
     @abstractmethod
-    def build_region(self, region: Graph) -> Runner: ...
+    def build_region(self, region: Graph) -> Runner:
+        """Compile one region, and return a function that runs it."""
 
     def save_region(self, region: Graph, path: Path) -> bool:
-        """Write the region's engine, and say so. Otherwise a bundle builds it from the region's graph as it loads."""
+        """Serialize the region's engine to `path` and return True, or return False if that is not possible.
+
+        Without a saved engine, a bundle compiles the region from its graph when it is loaded.
+        """
         return False
 
     def load_region(self, path: Path) -> Runner:
+        """Load an engine that `save_region` wrote."""
         raise NotImplementedError
+
+
+# Roles: what the core needs from a plug-in. They are registered in the entry point group `convcheck.roles`.
 
 
 @dataclass(frozen=True)
 class RegionCall:
-    """What the host hands to a region's engine, in order, and gets back."""
+    """A region's engine, with the tensors that the host passes to it and gets back, in order."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -320,44 +398,60 @@ class RegionCall:
 
 
 class Host(Protocol):
-    """The role `host`: runs a graph in which each region is one node that calls an engine."""
+    """The role `host`: a backend for graphs in which each region is one node that calls an accelerator's engine.
+
+    In every method, `calls` has an entry for the id of each region's node.
+    """
 
     host_files: ClassVar[tuple[str, ...]]
+    """The files that `write_host` may create."""
 
-    def library_names(self) -> tuple[str, ...]: ...
+    def library_names(self) -> tuple[str, ...]:
+        """Return the distributions whose versions go into the report."""
 
-    def require(self) -> None: ...
+    def require(self) -> None:
+        """Import the framework, or raise `Unavailable` with the remedy."""
 
-    def reproducer(self) -> str | None: ...
+    def reproducer(self) -> str | None:
+        """Return the source code for a reproducer's script, as `Engine.reproducer` does."""
 
-    def cache_key(self) -> object: ...
+    def cache_key(self) -> object:
+        """Return what else a build depends on, as `Engine.cache_key` does."""
 
-    def lacks(self, graph: Graph) -> Mapping[str, str]: ...
+    def lacks(self, graph: Graph) -> Mapping[str, str]:
+        """Return the ids of the nodes that it cannot build, each with the reason."""
 
     def build(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Build:
-        """`calls` has an entry for the id of each region's node."""
+        """Compile the host module."""
 
-    def profiler(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Profiler: ...
+    def profiler(self, graph: Graph, calls: Mapping[str, RegionCall] = ...) -> Profiler:
+        """Compile the host module, and return a function that times each kernel and region."""
 
     def write_host(self, graph: Graph, folder: Path) -> tuple[str, ...]:
-        """Gives notes for the report."""
+        """Write the host module into a bundle's folder. Return notes for the report."""
 
     def load_host(
         self, folder: Path, inputs: Sequence[str], outputs: Sequence[str], calls: Mapping[str, RegionCall]
-    ) -> Runner: ...
+    ) -> Runner:
+        """Load the module that `write_host` wrote, and connect it to the engines in `calls`."""
 
 
 @dataclass(frozen=True)
 class NoisyRun:
+    """The result of one run of a `NoisyEvaluator`."""
+
     outputs: Tensors
     overflows: dict[str, float] = field(default_factory=dict)
-    """The nodes whose results left their precision's range, with the largest magnitude of each."""
+    """For each node whose result left its precision's range, the largest magnitude that it reached."""
 
 
 class NoisyEvaluator(Protocol):
-    """The role `envelope`: runs a graph in float64, with or without the noise that rounding could add."""
+    """The role `envelope`: an evaluator that runs a graph in float64, with or without noise that models rounding."""
 
     def __init__(self, graph: Graph) -> None: ...
 
     def run(self, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
-        """`seed` None is the plain run, which must come first for each sample. `gain` scales the noise."""
+        """Run the graph with noise drawn from `seed` and scaled by `gain`.
+
+        A `seed` of None means no noise. For each sample, that run must come first.
+        """

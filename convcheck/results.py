@@ -17,8 +17,9 @@ SCHEMA = 1
 GRAPH_CHECK = "graph"
 LOG_NAME = "convcheck.log"
 UNSAVED = ("log", "files", "folder", "baseline")
-"""The fields of a report that are no part of its JSON."""
+"""The fields of a report that are left out of its JSON."""
 _PAGES = {"report.html": "html", "report.md": "markdown", "junit.xml": "junit"}
+"""The renderer of each page that is saved beside the JSON."""
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Stage = Literal["translation", "passes", "lowering", "schedules", "backend", "region", "host", "precision", "port"]
@@ -31,7 +32,7 @@ class Element:
     sample: str
     index: tuple[int, ...]
     got: float | None
-    """In a report that was read back, None stands for any figure that is not finite."""
+    """The check's value. In a report that was read back from JSON, None stands for NaN or infinity."""
     reference: float | None
 
 
@@ -52,17 +53,19 @@ class Output:
     cosine: float | None = None
     snr_db: float | None = None
     min_atol: float | None = None
-    """The smallest absolute tolerance that would pass alone; `min_rtol` is the smallest relative one."""
+    """The smallest absolute tolerance that would pass on its own. `min_rtol` is the smallest relative one."""
     min_rtol: float | None = None
     histogram: dict[str, int] = field(default_factory=dict)
+    """The number of absolute errors in each decade, keyed by its lower bound."""
     z: float | None = None
-    """The largest error in units of what `rule` allows for rounding. Up to 4 passes."""
+    """The largest error, in units of the rounding error that `rule` expects. Up to 4 passes."""
     rule: str = ""
-    """`envelope`, `scale-relative`, `tolerance` or `exact`."""
+    """The rule that it was judged by: `envelope`, `scale-relative`, `tolerance` or `exact`."""
     resolution: float | None = None
-    """The error that a typical element was allowed, as a share of its size."""
+    """The error that a typical element was allowed, as a share of its magnitude."""
     failed_samples: int = 0
     worst: Element | None = None
+    """The element with the largest z."""
 
 
 @dataclass(frozen=True)
@@ -86,20 +89,21 @@ class Region:
     outputs: tuple[str, ...] = ()
     flops: int = 0
     status: Status | None = None
-    """Alone, on the reference's values; None if that was not tried."""
+    """The result of checking this region alone, on the reference's values. None if that was not tried."""
     z: float | None = None
 
 
 @dataclass(frozen=True)
 class Offloading:
-    """The shares of the nodes and of the FLOPs that are in regions."""
+    """How a graph is split between an accelerator's regions and the host."""
 
     nodes: float
+    """The share of the nodes that is in regions. `flops` is the share of the FLOPs."""
     flops: float
     host: dict[str, str]
-    """Why each other node stayed on the host."""
+    """For each node that stayed on the host, the reason."""
     places: tuple[int, ...]
-    """For each node in order, the number of its region, or -1."""
+    """For each node in order, the number of its region, or -1 for the host."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,9 @@ class Culprit:
     module: str
     source: str
     reproducer: str | None
-    """A folder, relative to the one that the report is saved in."""
+    """The folder of its reproducer, relative to the one that the report is saved in."""
     stage: Stage
+    """The stage of the conversion that is at fault."""
     message: str
     max_abs: float | None = None
     z: float | None = None
@@ -121,20 +126,25 @@ class Culprit:
 
 @dataclass(frozen=True)
 class Search:
+    """How the search for a check's culprits went."""
+
     complete: bool
     message: str
-    """Why it blames no node, or how far it got."""
+    """Why the search blames no node, or how far it got."""
     sample: str
     builds: tuple[int, ...]
-    """The number of nodes in each part that it built."""
+    """The number of nodes in each subgraph that it built."""
     seconds: float
     suspects: tuple[str, ...]
-    """What an unfinished search had left; or, where the error builds up, all nodes by the error that they add."""
+    """The nodes that an unfinished search still suspected.
+
+    If the error builds up with no single culprit, these are all the nodes, ranked by the error that they add.
+    """
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The error of one node: on the reference's inputs (local), and with all that came before it."""
+    """The error at one node: its own, on the reference's inputs (`local_*`), and the total up to that point."""
 
     node: str
     op: str
@@ -144,7 +154,9 @@ class Layer:
     local_z: float | None
     max_abs: float | None
     relative: float | None
+    """The norm of the total error over the norm of the reference's tensor."""
     pairing: str = ""
+    """For a port, which of its tensors was paired with this node's, and how."""
 
 
 @dataclass(frozen=True)
@@ -155,13 +167,18 @@ class Exhibit:
     output: str
     z: float | None
     picture: str | None
+    """A thumbnail of the input, if it is an image."""
     difference: str | None
+    """A heat map of the error, if the output is image-like."""
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """A comparison with an earlier report."""
+
     path: str
     worse: tuple[str, ...]
+    """A line for each regression."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +197,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Check:
+    """The result of comparing one backend, one port or the graph with the reference."""
+
     name: str
     status: Status
     message: str = ""
@@ -190,12 +209,12 @@ class Check:
     regions: tuple[Region, ...] = ()
     metrics: dict[str, int | float] = field(default_factory=dict)
     changed: tuple[Change, ...] = ()
-    """The first 100."""
+    """The first 100 labelled rows whose predicted class is not the reference's."""
     latency_ms: dict[str, int | float] = field(default_factory=dict)
-    """A rough guide, unless `bench` took it."""
+    """Statistics of the time for one run. They are only a rough guide, unless `bench` measured them."""
     notes: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
-    """The input shapes that it was built for, where it is built once for each."""
+    """The input shapes that it was built for, if the backend builds once for each shape."""
     durations_s: dict[str, float] = field(default_factory=dict)
     search: Search | None = None
     exhibits: tuple[Exhibit, ...] = ()
@@ -224,27 +243,30 @@ class Report:
     written: tuple[str, ...] = ()
     """The files and folders that `convert` wrote."""
     command: str = ""
-    """What repeats the run."""
+    """The command or call that repeats the run."""
     baseline: Baseline | None = None
     log: str = field(default="", repr=False, compare=False)
-    """The end of what the frameworks printed. It is saved beside the JSON, not in it."""
+    """The tail of what the frameworks printed. It is saved beside the JSON, not in it."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
-    """Reproducers and dumped tensors, under their paths in the report's folder."""
+    """The contents of reproducers and dumped tensors, keyed by their paths in the report's folder."""
     folder: str = field(default="", repr=False, compare=False)
-    """Where the run saved it."""
+    """The folder that the run saved the report in."""
 
     @property
     def verdict(self) -> Verdict:
+        """The overall result. A pass needs every check to pass, and at least one check besides `graph`."""
         if any(check.status == "fail" for check in self.checks):
             return "fail"
-        ports = [check for check in self.checks if check.name != GRAPH_CHECK]
-        return "pass" if ports and all(check.passed for check in self.checks) else "incomplete"
+        has_port = any(check.name != GRAPH_CHECK for check in self.checks)
+        if has_port and all(check.passed for check in self.checks):
+            return "pass"
+        return "incomplete"
 
     @property
     def reference_metrics(self) -> dict[str, float]:
-        """The reference's own accuracy, on as many samples as any check saw."""
-        metrics = max((check.metrics for check in self.checks), key=lambda m: m.get("labelled", 0))
-        return {key.removeprefix("reference_"): v for key, v in metrics.items() if key.startswith("reference_")}
+        """The reference's own accuracy, taken from the check that saw the most labelled rows."""
+        metrics = max(self.checks, key=lambda check: check.metrics.get("labelled", 0)).metrics
+        return {key.removeprefix("reference_"): value for key, value in metrics.items() if key.startswith("reference_")}
 
     @property
     def passed(self) -> bool:
@@ -252,21 +274,27 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        return _EXIT_CODES[self.verdict] if self.baseline is None else int(bool(self.baseline.worse))
+        """The command's exit status. With a baseline, it says only whether anything got worse."""
+        if self.baseline is not None:
+            return 1 if self.baseline.worse else 0
+        return _EXIT_CODES[self.verdict]
 
     @property
     def headline(self) -> str:
-        """The verdict's reason, in a line."""
+        """A one-line summary: the names of the checks, grouped by outcome, with the worst outcome first."""
         groups: dict[str, list[str]] = {}
         for check in sorted(self.checks, key=lambda check: list(_OUTCOMES).index(check.status)):
-            groups.setdefault(_OUTCOMES[check.status] + " (simulated)" * check.simulated, []).append(check.name)
+            outcome = _OUTCOMES[check.status]
+            if check.simulated:
+                outcome += " (simulated)"
+            groups.setdefault(outcome, []).append(check.name)
         return "; ".join(f"{listing(names)} {outcome}" for outcome, names in groups.items())
 
     def __getitem__(self, name: str) -> Check:
         for check in self.checks:
             if check.name == name:
                 return check
-        raise KeyError(f"no check named {name!r}; there are: {listing(c.name for c in self.checks)}")
+        raise KeyError(f"no check named {name!r}; there are: {listing(check.name for check in self.checks)}")
 
     def __str__(self) -> str:
         return registry.renderer("terminal")(self)
@@ -275,13 +303,14 @@ class Report:
         body = dataclasses.asdict(dataclasses.replace(self, files={}))
         body = {key: value for key, value in body.items() if key not in UNSAVED}
         head = {"schema": SCHEMA, "verdict": self.verdict, "reference_metrics": self.reference_metrics}
-        return json.dumps(_strict(head | body), indent=1) + "\n"
+        return json.dumps(_without_nonfinite(head | body), indent=1) + "\n"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `report.json` last, after its pages, the log and any reproducers."""
+        """Write the reproducers, the log, the pages and `report.json` into `folder`. The JSON is written last."""
         save_files(Path(folder), {**self.files, LOG_NAME: self.log, **self._pages(), "report.json": self.to_json()})
 
     def save_pages(self, folder: str | os.PathLike[str]) -> None:
+        """Write only the HTML, Markdown and JUnit pages into `folder`."""
         save_files(Path(folder), self._pages())
 
     def _pages(self) -> dict[str, str]:
@@ -296,7 +325,7 @@ class Entry:
     folder: str
     report: Report | None = field(default=None, compare=False)
     error: str = ""
-    """Why it has no report."""
+    """The reason why it has no report."""
 
     @property
     def verdict(self) -> Verdict:
@@ -305,13 +334,19 @@ class Entry:
 
 @dataclass(frozen=True)
 class Suite:
+    """The results of the models that one suite file lists."""
+
     path: str
     entries: tuple[Entry, ...]
 
     @property
     def verdict(self) -> Verdict:
         verdicts = {entry.verdict for entry in self.entries}
-        return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "incomplete"
+        if "fail" in verdicts:
+            return "fail"
+        if verdicts == {"pass"}:
+            return "pass"
+        return "incomplete"
 
     @property
     def passed(self) -> bool:
@@ -323,18 +358,14 @@ class Suite:
 
     @property
     def headline(self) -> str:
+        """A one-line summary: the number of models with each verdict."""
         counts = Counter(entry.verdict for entry in self.entries)
         words: dict[Verdict, str] = {"fail": "failed", "incomplete": "not fully checked", "pass": "passed"}
-        return ", ".join(
-            f"{counted(counts[verdict], 'model')} {word}" for verdict, word in words.items() if counts[verdict]
-        )
+        parts = [f"{counted(counts[verdict], 'model')} {word}" for verdict, word in words.items() if counts[verdict]]
+        return ", ".join(parts)
 
     def to_json(self) -> str:
-        models = [
-            {"name": e.name, "folder": e.folder, "verdict": e.verdict, "error": e.error}
-            | {"checks": {check.name: check.status for check in (e.report.checks if e.report else ())}}
-            for e in self.entries
-        ]
+        models = [_entry_as_json(entry) for entry in self.entries]
         return json.dumps({"schema": SCHEMA, "verdict": self.verdict, "models": models}, indent=1) + "\n"
 
 
@@ -347,12 +378,27 @@ _OUTCOMES: dict[Status, str] = {
     "inconclusive": "proved nothing",
     "pass": "passed",
 }
+"""The words for each status in a headline, from worst to best."""
 
 
-def _strict(value: Any) -> Any:
-    """`value` with None for each figure that JSON cannot hold."""
+def _entry_as_json(entry: Entry) -> dict[str, Any]:
+    checks = entry.report.checks if entry.report else ()
+    statuses = {check.name: check.status for check in checks}
+    return {
+        "name": entry.name,
+        "folder": entry.folder,
+        "verdict": entry.verdict,
+        "error": entry.error,
+        "checks": statuses,
+    }
+
+
+def _without_nonfinite(value: Any) -> Any:
+    """Replace each NaN and infinity, which JSON cannot hold, with None."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _without_nonfinite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_without_nonfinite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

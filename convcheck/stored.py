@@ -1,4 +1,4 @@
-"""report.json: reading one back, and its JSON Schema."""
+"""A reader for a saved report.json, and the file's JSON Schema."""
 
 import json
 import os
@@ -13,8 +13,10 @@ from convcheck.results import SCHEMA, UNSAVED, Report
 
 
 def read_report(location: str | os.PathLike[str]) -> Report:
-    """`location` is the file or its folder."""
-    path = Path(location, "report.json") if Path(location).is_dir() else Path(location)
+    """Read and validate a saved report. `location` is a report.json or its folder."""
+    path = Path(location)
+    if path.is_dir():
+        path = path / "report.json"
     require_readable(path, "report")
     try:
         document = json.loads(read_text(path, "report"))
@@ -22,29 +24,31 @@ def read_report(location: str | os.PathLike[str]) -> Report:
             raise UsageError(
                 f"{path} has schema {document['schema']!r}, and this convcheck reads {SCHEMA}. Upgrade convcheck."
             )
-        known = {key: value for key, value in document.items() if key not in UNSAVED}
-        report: Report = pydantic.TypeAdapter(Report).validate_python(known | {"folder": str(path.parent)})
+        fields = {key: value for key, value in document.items() if key not in UNSAVED}
+        report: Report = pydantic.TypeAdapter(Report).validate_python(fields | {"folder": str(path.parent)})
     except UsageError:
         raise
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise UsageError(
-            f"{path} is damaged ('{'.'.join(map(str, fault['loc']))}': {fault['msg']}). Run again."
-        ) from error
+        first_error = error.errors()[0]
+        field = ".".join(map(str, first_error["loc"]))
+        raise UsageError(f"{path} is damaged ('{field}': {first_error['msg']}). Run again.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a report of convcheck's, or is damaged. Give a report.json.") from error
+        raise UsageError(f"{path} is not a convcheck report, or is damaged. Give a report.json.") from error
     if not report.checks or report.verdict != document.get("verdict"):
         raise UsageError(f"{path} is damaged: its verdict does not follow from its checks. Run again.")
     return report
 
 
 def json_schema() -> dict[str, Any]:
+    """Generate the JSON Schema of report.json."""
     schema = pydantic.TypeAdapter(Report).json_schema()
-    own = {
+    # `Report.to_json` adds these keys to the fields of the dataclass.
+    header = {
         "schema": {"const": SCHEMA},
         "verdict": {"enum": ["pass", "fail", "incomplete"]},
         "reference_metrics": {"type": "object", "additionalProperties": {"type": "number"}},
     }
-    schema["properties"] = own | {key: value for key, value in schema["properties"].items() if key not in UNSAVED}
+    fields = {key: value for key, value in schema["properties"].items() if key not in UNSAVED}
+    schema["properties"] = header | fields
     schema["required"] = ["schema", "verdict", *schema["required"]]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,4 +1,4 @@
-"""Named arrays, and descriptions of them."""
+"""Named arrays, their specs, and conversion from a framework's tensors and nested results."""
 
 import dataclasses
 import hashlib
@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Tensors = dict[str, Array]
 Dim = int | str | None
-"""A fixed size, the name of a dynamic one, or a dynamic one with no name."""
+"""One dimension of a shape: a fixed size, the name of a dynamic size, or None for a dynamic size with no name."""
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """What is known of an input or output. `None` stands for a shape or dtype that could be any."""
+    """The name, shape and dtype of an input or output. A shape or dtype of None means that any is allowed."""
 
     name: str
     shape: tuple[Dim, ...] | None = None
@@ -33,36 +33,39 @@ class TensorSpec:
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
-        """The shape, if none of it is dynamic."""
+        """The shape if every dimension is fixed, else None."""
         if self.shape is None:
             return None
         sizes = tuple(dim for dim in self.shape if isinstance(dim, int))
         return sizes if len(sizes) == len(self.shape) else None
 
     def admits(self, shape: Sequence[Dim]) -> bool:
+        """Return True if `shape` has this spec's rank and agrees with each of its fixed dimensions."""
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            not isinstance(dim, int) or dim == size for dim, size in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        return all(dim == size for dim, size in zip(self.shape, shape, strict=True) if isinstance(dim, int))
 
     def __str__(self) -> str:
-        """As `--input` spells it."""
-        return ":".join(filter(None, [self.name, spell_shape(self.shape), self.dtype]))
+        """Format the spec as `--input` takes it: `image:1x3x224x224:float32`."""
+        parts = (self.name, spell_shape(self.shape), self.dtype)
+        return ":".join(part for part in parts if part)
 
 
 def spell_shape(shape: Sequence[Dim] | None) -> str:
-    """`1x3x224x224`."""
+    """Format a shape as `--input` takes it: `1x3x224x224`."""
     if shape is None:
         return "?"
     return "x".join("?" if dim is None else str(dim) for dim in shape) or "scalar"
 
 
 def show_shape(shape: Sequence[Dim] | None) -> str:
-    """`(batch, 128)`."""
+    """Format a shape for a message: `(batch, 128)`."""
     if shape is None:
         return "any shape"
-    return f"({', '.join('?' if dim is None else str(dim) for dim in shape)})"
+    dims = ", ".join("?" if dim is None else str(dim) for dim in shape)
+    return f"({dims})"
 
 
 def specs_of(tensors: Tensors) -> tuple[TensorSpec, ...]:
@@ -70,6 +73,7 @@ def specs_of(tensors: Tensors) -> tuple[TensorSpec, ...]:
 
 
 def digest_of_tensors(tensors: Tensors) -> bytes:
+    """Hash the names, shapes, dtypes and contents of the tensors, in order."""
     digest = hashlib.sha256()
     for name, array in tensors.items():
         digest.update(repr((name, array.shape, array.dtype.name)).encode() + array.tobytes())
@@ -77,33 +81,36 @@ def digest_of_tensors(tensors: Tensors) -> bytes:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
+    """Return True for any floating-point dtype, including those of ml_dtypes, such as bfloat16."""
     return dtype.kind == "f" or dtype.name.startswith(("bfloat", "float"))
 
 
 def is_array(value: object) -> bool:
-    """Whether `value` is an array of NumPy or of any framework."""
+    """Return True if `value` is a NumPy array or any framework's tensor."""
     return hasattr(value, "__array__")
 
 
 def to_array(value: Any) -> Array:
-    """Any framework's tensor as a NumPy array, which may share its memory."""
+    """Convert any framework's tensor to a NumPy array, which may share its memory."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # torch has no NumPy type for it
+        if str(value.dtype) == "torch.bfloat16":  # torch cannot convert bfloat16 to NumPy.
             return np.asarray(value.float()).astype(BFLOAT16)
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def named_leaves(result: object, taken: Iterable[str] = ()) -> dict[str, Any]:
-    """The leaves of a model's nested result under stable names, without those that are None.
+    """Flatten a model's nested result into a dict with stable names, and drop the leaves that are None.
 
-    A bare tensor is `output`, a tuple's items are `output.0` and `output.1`, a dict's items have their keys,
-    and deeper levels add theirs, as in `aux.0`. A name in `taken` gets the prefix `output.`.
+    A bare tensor is `output`, a tuple's items are `output.0` and `output.1`, and a dict's items are named by their
+    keys. Each deeper level appends its key or position, as in `aux.0`. A name in `taken` gets the prefix `output.`.
     """
     used = set(taken)
     leaves = {}
     for path, leaf in leaf_paths(result):
-        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        starts_with_key = bool(path) and isinstance(path[0], str)
+        parts = path if starts_with_key else ("output", *path)
+        name = ".".join(map(str, parts))
         while not name or name in used:
             name = f"output.{name}"
         used.add(name)
@@ -112,12 +119,13 @@ def named_leaves(result: object, taken: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def leaf_paths(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
-    """Each leaf that is not None, with the keys and positions that lead to it."""
+    """Yield each leaf that is not None, with the keys and positions that lead to it."""
     children: Iterable[tuple[str | int, Any]]
     if isinstance(value, Mapping):
         children = ((str(key), item) for key, item in value.items())
     elif isinstance(value, tuple | list):
-        children = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        keys = getattr(value, "_fields", range(len(value)))  # A named tuple has `_fields`.
+        children = zip(keys, value, strict=True)
     elif dataclasses.is_dataclass(value):
         children = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     else:

@@ -1,12 +1,12 @@
-"""Text from models and data, made safe to show."""
+"""Escaping for untrusted text, such as the names in a model or a dataset."""
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name cannot move the cursor or forge a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Escape control characters, so that a name cannot move the cursor or forge a line."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def cell(text: str) -> str:
-    """For a CSV file: a spreadsheet would run text that starts like a formula."""
+    """Escape text for a cell of a CSV file, so that a spreadsheet does not run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,1 +1,1 @@
-"""ONNX's own operator cases, for any backend."""
+"""The conformance kit: runs ONNX's own operator test cases on any backend."""

@@ -1,4 +1,4 @@
-"""How one case comes out on one backend."""
+"""Running one operator test case on one backend, and classifying the result."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -22,12 +22,19 @@ from convcheck.results import Check
 from convcheck.tensors import Tensors
 
 Outcome = Literal["right", "wrong", "unnoticed", "refused"]
-"""`wrong` and `unnoticed` both miss the case's own tolerance. The judge fails the first, and finds the second within
-the envelope."""
+"""The result of one case.
+
+- `right`: the outputs are within the case's own tolerance.
+- `wrong`: they miss that tolerance, and the judge fails them too.
+- `unnoticed`: they miss that tolerance, but the judge finds them within the envelope.
+- `refused`: the backend raised an error.
+"""
 
 
 def outputs_of(spec: str, case: NodeCase) -> Tensors:
-    parsed, shapes = parse_spec(spec), {name: array.shape for name, array in case.inputs.items()}
+    """Build the case on the backend that `spec` names, and run it."""
+    parsed = parse_spec(spec)
+    shapes = {name: array.shape for name, array in case.inputs.items()}
     built = build(make_backend(parsed), case.graph(), shapes, precision_of(parsed))
     if built.proves_nothing:
         raise Unsupported(built.proves_nothing)
@@ -35,28 +42,37 @@ def outputs_of(spec: str, case: NodeCase) -> Tensors:
 
 
 def attempt(run: Callable[[NodeCase], Tensors], case: NodeCase) -> tuple[Outcome, str]:
+    """Run the case with `run`. Return the outcome, and a message if it is not `right`."""
     try:
         outputs = run(case)
     except Exception as error:
         return "refused", brief(error)
-    if all(
-        name in outputs
-        and (outputs[name].shape, outputs[name].dtype) == (expected.shape, expected.dtype)
-        and np.allclose(outputs[name], expected, rtol=case.rtol, atol=case.atol, equal_nan=True)
-        for name, expected in case.expected.items()
-    ):
+    if _is_within_tolerance(case, outputs):
         return "right", ""
-    check = _judged(case, outputs)
-    return "wrong" if check.status == "fail" else "unnoticed", f"{check.status}: {check.message}"
+    check = _judge_by_envelope(case, outputs)
+    outcome: Outcome = "wrong" if check.status == "fail" else "unnoticed"
+    return outcome, f"{check.status}: {check.message}"
 
 
-def _judged(case: NodeCase, outputs: Tensors) -> Check:
-    def envelope(inputs: Tensors, thorough: bool, any_order: Sequence[str]) -> Envelope | str:
+def _is_within_tolerance(case: NodeCase, outputs: Tensors) -> bool:
+    for name, expected in case.expected.items():
+        if name not in outputs:
+            return False
+        got = outputs[name]
+        if got.shape != expected.shape or got.dtype != expected.dtype:
+            return False
+        if not np.allclose(got, expected, rtol=case.rtol, atol=case.atol, equal_nan=True):
+            return False
+    return True
+
+
+def _judge_by_envelope(case: NodeCase, outputs: Tensors) -> Check:
+    def make_envelope(inputs: Tensors, thorough: bool, any_order: Sequence[str]) -> Envelope | str:
         try:
             return EnvelopeMaker(registry.role("envelope"), case.graph()).make(inputs, thorough, any_order)
         except Exception as error:
             return brief(error)
 
-    judge = Judge(ErrorModel(envelope, Rules()))
+    judge = Judge(ErrorModel(make_envelope, Rules()))
     judge.take(Case(Sample(case.inputs, case.name), case.expected), outputs)
     return conclude(Check(case.name, "inconclusive"), judge, CheckContext())

@@ -1,4 +1,4 @@
-"""The plain node cases that the onnx package generates."""
+"""The operator test cases ("node cases") that the onnx package generates."""
 
 import re
 import warnings
@@ -9,17 +9,20 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
 
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph
 from convcheck.graph.origin import Origin
 from convcheck.tensors import Tensors
 
-_LEFT_OUT = re.compile("_expanded|training|bernoulli")
+_EXCLUDED_NAMES = re.compile("_expanded|training|bernoulli")
 
 
 @dataclass(frozen=True)
 class NodeCase:
+    """One test case: a small model, its inputs, the expected outputs and the tolerance."""
+
     name: str
     model: onnx.ModelProto
     inputs: Tensors
@@ -36,23 +39,35 @@ class NodeCase:
 
 
 def plain_cases() -> Iterator[NodeCase]:
-    """The cases on tensors of standard types in the default domain, with inputs after the first made constant."""
+    """Yield the cases in the default domain whose inputs and outputs are all tensors of standard types."""
     with warnings.catch_warnings(action="ignore"):
-        collected = collect_testcases()
-    for case in collected:
-        assert case.model is not None and case.data_sets is not None
-        inputs, outputs = case.data_sets[0]
-        arrays = [*inputs, *outputs]
-        if _LEFT_OUT.search(case.name) or any(node.domain for node in case.model.graph.node):
-            continue
-        if not all(
-            isinstance(a, np.ndarray | np.generic) and a.dtype.isbuiltin == 1 and a.dtype.kind in "fiub" for a in arrays
-        ):
-            continue
-        model = onnx.ModelProto.FromString(case.model.SerializeToString())
-        named = {value.name: np.asarray(array) for value, array in zip(model.graph.input, inputs, strict=True)}
-        for name in list(named)[1:]:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(named.pop(name), name))
-        del model.graph.input[1:]
-        expected = {value.name: np.asarray(array) for value, array in zip(model.graph.output, outputs, strict=True)}
-        yield NodeCase(case.name, model, named, expected, case.rtol, case.atol)
+        test_cases = collect_testcases()
+    for test_case in test_cases:
+        if _is_plain(test_case):
+            yield _to_node_case(test_case)
+
+
+def _is_plain(test_case: TestCase) -> bool:
+    assert test_case.model is not None and test_case.data_sets is not None
+    if _EXCLUDED_NAMES.search(test_case.name) or any(node.domain for node in test_case.model.graph.node):
+        return False
+    inputs, outputs = test_case.data_sets[0]
+    return all(_is_standard_tensor(value) for value in (*inputs, *outputs))
+
+
+def _is_standard_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.isbuiltin == 1 and value.dtype.kind in "fiub"
+
+
+def _to_node_case(test_case: TestCase) -> NodeCase:
+    """Copy the case's model, and turn every input after the first into a constant."""
+    assert test_case.model is not None and test_case.data_sets is not None
+    input_arrays, output_arrays = test_case.data_sets[0]
+    model = onnx.ModelProto.FromString(test_case.model.SerializeToString())
+    inputs = {value.name: np.asarray(array) for value, array in zip(model.graph.input, input_arrays, strict=True)}
+    expected = {value.name: np.asarray(array) for value, array in zip(model.graph.output, output_arrays, strict=True)}
+    for name in list(inputs)[1:]:
+        constant = inputs.pop(name)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(constant, name))
+    del model.graph.input[1:]
+    return NodeCase(test_case.name, model, inputs, expected, test_case.rtol, test_case.atol)
