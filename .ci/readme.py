@@ -7,13 +7,19 @@ from pathlib import Path
 
 
 def as_script(block: str) -> str:
-    """A command may exit with a status that its comment announces, as in `# exits 3 without a GPU`."""
+    """Turn a shell block into a script.
+
+    A command may also exit with the status that its comment names, as in `# exits 3 without a GPU`.
+    """
     lines = []
     for line in block.splitlines():
         command, _, comment = line.partition("  #")
-        announced = re.search(r"exits (\d)", comment)
-        if not command.startswith("make test"):  # .ci/run calls those itself.
-            lines.append(f"{command} || test $? = {announced[1]}" if announced else command)
+        if command.startswith("make test"):  # .ci/run calls these targets itself.
+            continue
+        allowed_status = re.search(r"exits (\d)", comment)
+        if allowed_status:
+            command += f" || test $? = {allowed_status[1]}"
+        lines.append(command)
     return "\n".join(lines)
 
 

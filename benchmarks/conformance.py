@@ -1,9 +1,9 @@
-"""How many of ONNX's own node tests each backend gets right, gets wrong without a word, or refuses.
+"""How many of ONNX's own node tests each backend gets right, gets silently wrong, or refuses.
 
 python benchmarks/conformance.py [SPEC ...] [--match REGEX] [--verbose]
 
-`stock-tvm` and `stock-onnxruntime` are those libraries alone. A wrong result is also put to convcheck's judge, with
-the case's stored outputs as the reference.
+`stock-tvm` and `stock-onnxruntime` are those libraries without convcheck. convcheck's judge also checks each wrong
+result, with the case's stored outputs as the reference.
 """
 
 import argparse
@@ -20,24 +20,32 @@ from convcheck.kit.cases import NodeCase, plain_cases
 from convcheck.tensors import Tensors
 
 
+def _run_stock_onnxruntime(case: NodeCase) -> Tensors:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(case.model.SerializeToString())
+    return dict(zip(case.expected, session.run(None, case.inputs), strict=True))
+
+
+def _run_stock_tvm(case: NodeCase) -> Tensors:
+    import tvm
+    from tvm.relax.frontend.onnx import from_onnx
+
+    with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+        executable = tvm.compile(from_onnx(case.model), target="llvm")
+        machine = tvm.relax.VirtualMachine(executable, tvm.cpu())
+    results = machine["main"](*map(tvm.runtime.tensor, case.inputs.values()))
+    if len(case.expected) == 1:
+        results = [results]
+    arrays = (np.array(result.numpy() if hasattr(result, "numpy") else result) for result in results)
+    return dict(zip(case.expected, arrays, strict=False))
+
+
 def outputs_of(spec: str, case: NodeCase) -> Tensors:
     if spec == "stock-onnxruntime":
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(case.model.SerializeToString())
-        return dict(zip(case.expected, session.run(None, case.inputs), strict=True))
+        return _run_stock_onnxruntime(case)
     if spec == "stock-tvm":
-        import tvm
-        from tvm.relax.frontend.onnx import from_onnx
-
-        with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
-            machine = tvm.relax.VirtualMachine(tvm.compile(from_onnx(case.model), target="llvm"), tvm.cpu())
-        results = machine["main"](*map(tvm.runtime.tensor, case.inputs.values()))
-        results = [results] if len(case.expected) == 1 else results
-        return {
-            name: np.array(y.numpy() if hasattr(y, "numpy") else y)
-            for name, y in zip(case.expected, results, strict=False)
-        }
+        return _run_stock_tvm(case)
     return attempts.outputs_of(spec, case)
 
 
@@ -52,18 +60,15 @@ def main() -> None:
     for spec in arguments.specs:
         counts = Counter[str]()
         for case in cases:
-            outcome, why = attempts.attempt(functools.partial(outputs_of, spec), case)
+            outcome, message = attempts.attempt(functools.partial(outputs_of, spec), case)
             counts[outcome] += 1
             if arguments.verbose and outcome != "right":
-                print(f"  {spec} {outcome} {case.name}: {why}", flush=True)
+                print(f"  {spec} {outcome} {case.name}: {message}", flush=True)
         figures = (counts["right"], counts["refused"], counts["wrong"] + counts["unnoticed"], counts["wrong"])
         rows.append(f"| {spec} | {' | '.join(f'{figure:,}' for figure in figures)} |")
-    print(
-        f"| Of {len(cases):,} cases | Right | Refused | Wrong | Of those, failed by the judge |",
-        "|---|--:|--:|--:|--:|",
-        *rows,
-        sep="\n",
-    )
+    print(f"| Of {len(cases):,} cases | Right | Refused | Wrong | Of those, failed by the judge |")
+    print("|---|--:|--:|--:|--:|")
+    print(*rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Seeded faults of the kinds that converters make. Each changes one place of a graph."""
+"""Seeded faults of the kinds that converters make.
+
+Each mutation changes one node in place and returns True, or returns False if it does not apply to that node.
+"""
 
 from collections.abc import Callable
 
@@ -11,11 +14,12 @@ from convcheck.tensors import Array
 Random = np.random.Generator
 
 
-def _set(node: Node, **attributes: object) -> None:
-    node.attributes.update({attr.name: attr for attr in ir.convenience.convert_attributes(attributes)})  # type: ignore[arg-type]
+def _set_attributes(node: Node, **attributes: object) -> None:
+    converted = ir.convenience.convert_attributes(attributes)  # type: ignore[arg-type]
+    node.attributes.update({attr.name: attr for attr in converted})
 
 
-def _replace(node: Node, position: int, array: Array) -> None:
+def _replace_input(node: Node, position: int, array: Array) -> None:
     assert node.graph is not None
     tensor = ir.tensor(array)
     value = ir.val(f"{node.name}/mutated{position}", tensor.dtype, array.shape, const_value=tensor)
@@ -24,20 +28,22 @@ def _replace(node: Node, position: int, array: Array) -> None:
 
 
 def wrong_epsilon(node: Node, random: Random) -> bool:
+    """Change the epsilon of a normalization, or a tiny constant that an Add uses as one."""
     epsilon = float(random.choice([1e-3, 1e-4, 2e-5, 1e-6]))
     added = constant(node.inputs[1]) if node.op_type == "Add" else None
     if node.op_type in ("BatchNormalization", "LayerNormalization"):
-        _set(node, epsilon=epsilon)
+        _set_attributes(node, epsilon=epsilon)
     elif added is not None and added.size == 1 and 0 < added.item() < 1e-4:
-        _replace(node, 1, np.full_like(added, epsilon))
+        _replace_input(node, 1, np.full_like(added, epsilon))
     else:
         return False
     return True
 
 
 def wrong_pad(node: Node, random: Random) -> bool:
+    """Change the mode of a Pad, or move one pixel of a Conv's padding to the other side."""
     if node.op_type == "Pad":
-        _set(node, mode="constant" if attribute(node, "mode") != "constant" else "edge")
+        _set_attributes(node, mode="constant" if attribute(node, "mode") != "constant" else "edge")
         return True
     pads = list(attribute(node, "pads", []))
     if node.op_type != "Conv" or not any(pads):
@@ -45,71 +51,92 @@ def wrong_pad(node: Node, random: Random) -> bool:
     axis = random.integers(len(pads) // 2)
     pads[axis] -= 1
     pads[axis + len(pads) // 2] += 1
-    _set(node, pads=pads)
+    _set_attributes(node, pads=pads)
     return True
 
 
 def wrong_axis(node: Node, random: Random) -> bool:
     if node.op_type == "Softmax":
-        _set(node, axis=-2)
+        _set_attributes(node, axis=-2)
     elif node.op_type == "ReduceMean" and "axes" in node.attributes and attribute(node, "keepdims", 1):
-        _set(node, axes=[-2])
+        _set_attributes(node, axes=[-2])
     else:
         return False
     return True
 
 
 def wrong_gelu(node: Node, random: Random) -> bool:
-    """The tanh form in the place of the exact one. With u = x/√2, erf(u) becomes tanh(a·u + b·u³)."""
+    """Replace the exact GELU with its tanh approximation."""
     if node.op_type == "Gelu":
-        _set(node, approximate="tanh")
+        _set_attributes(node, approximate="tanh")
     elif node.op_type == "Erf":
-        u = node.inputs[0]
-        steps = [ir.node("Mul", [u, u])]
-        for operator in ("Mul", "Add"):
-            steps.append(ir.node(operator, [steps[-1].outputs[0], None]))
-        steps.append(ir.node("Mul", [steps[-1].outputs[0], u]))
-        node.prepend(steps)
-        for step, factor in zip(steps[1:], (2 * 0.044715, 1), strict=False):
-            _replace(step, 1, np.array(2 / np.pi**0.5 * factor, np.float32))
-        for number, step in enumerate(steps):
-            step.name = step.outputs[0].name = f"{node.name}/tanh{number}"
-        node.op_type = "Tanh"
-        node.replace_input_with(0, steps[-1].outputs[0])
+        _replace_erf_with_tanh(node)
     else:
         return False
     return True
 
 
+def _replace_erf_with_tanh(node: Node) -> None:
+    """Turn erf(u), where u = x/√2, into tanh(a·u + b·u³)."""
+    u = node.inputs[0]
+    square = ir.node("Mul", [u, u])
+    times_b = ir.node("Mul", [square.outputs[0], None])
+    plus_a = ir.node("Add", [times_b.outputs[0], None])
+    times_u = ir.node("Mul", [plus_a.outputs[0], u])
+    steps = [square, times_b, plus_a, times_u]
+    node.prepend(steps)
+    a = 2 / np.pi**0.5
+    b = a * (2 * 0.044715)
+    _replace_input(times_b, 1, np.array(b, np.float32))
+    _replace_input(plus_a, 1, np.array(a, np.float32))
+    for number, step in enumerate(steps):
+        step.name = step.outputs[0].name = f"{node.name}/tanh{number}"
+    node.op_type = "Tanh"
+    node.replace_input_with(0, times_u.outputs[0])
+
+
 def wrong_rounding(node: Node, random: Random) -> bool:
-    """Another neighbour in a nearest Resize, or a layer's weights cut off where they should be kept."""
+    """Make a nearest Resize pick another neighbour, or truncate the mantissas of a layer's weights."""
     if node.op_type == "Resize" and attribute(node, "mode", "nearest") == "nearest":
-        _set(node, nearest_mode=str(random.choice(["ceil", "round_prefer_ceil"])))
-    elif (weights := _weights(node)) is not None:
-        _replace(node, 1, (weights.view(np.int32) & np.int32(-1 << random.integers(6, 17))).view(np.float32))
+        _set_attributes(node, nearest_mode=str(random.choice(["ceil", "round_prefer_ceil"])))
+    elif (weights := _copy_of_weights(node)) is not None:
+        dropped_bits = random.integers(6, 17)
+        truncated = weights.view(np.int32) & np.int32(-1 << dropped_bits)
+        _replace_input(node, 1, truncated.view(np.float32))
     else:
         return False
     return True
 
 
 def wrong_weight(node: Node, random: Random) -> bool:
-    if (weights := _weights(node)) is None:
+    """Add an error to one of a layer's weights."""
+    weights = _copy_of_weights(node)
+    if weights is None:
         return False
-    weights.flat[random.integers(weights.size)] += weights.std() * 10 ** random.uniform(-2, 1.5)
-    _replace(node, 1, weights)
+    position = random.integers(weights.size)
+    weights.flat[position] += weights.std() * 10 ** random.uniform(-2, 1.5)
+    _replace_input(node, 1, weights)
     return True
 
 
 def inexact_weights(node: Node, random: Random, share: float) -> bool:
-    """Each is off by `share`, up or down."""
-    if (weights := _weights(node)) is not None:
-        _replace(node, 1, weights * (1 + share * random.choice([-1, 1], weights.shape)).astype(np.float32))
-    return weights is not None
+    """Scale each of a layer's weights up or down by `share`."""
+    weights = _copy_of_weights(node)
+    if weights is None:
+        return False
+    factors = 1 + share * random.choice([-1, 1], weights.shape)
+    _replace_input(node, 1, weights * factors.astype(np.float32))
+    return True
 
 
-def _weights(node: Node) -> Array | None:
-    array = constant(node.inputs[1]) if node.op_type in ("Conv", "MatMul", "Gemm") else None
-    return None if array is None or spec_of(node.outputs[0]).dtype != "float32" else array.copy()
+def _copy_of_weights(node: Node) -> Array | None:
+    """Copy the constant weights of a float32 Conv, MatMul or Gemm. Return None for any other node."""
+    if node.op_type not in ("Conv", "MatMul", "Gemm"):
+        return None
+    weights = constant(node.inputs[1])
+    if weights is None or spec_of(node.outputs[0]).dtype != "float32":
+        return None
+    return weights.copy()
 
 
 Mutation = Callable[[Node, Random], bool]
@@ -124,7 +151,10 @@ MUTATIONS: dict[str, Mutation] = {
 
 
 def mutated(graph: Graph, mutation: Mutation, random: Random) -> Graph | None:
-    """With the fault at a random one of the places that can have it."""
+    """Copy the graph and apply the mutation at a random node that it fits. Return None if it fits none."""
     graph = graph.clone()
     nodes = list(graph.graph)
-    return graph if any(mutation(nodes[position], random) for position in random.permutation(len(nodes))) else None
+    for position in random.permutation(len(nodes)):
+        if mutation(nodes[position], random):
+            return graph
+    return None

@@ -2,7 +2,7 @@
 
 python benchmarks/nodes.py
 
-Each node's cost is the growth over a graph of one block, which takes out what starting the frameworks costs.
+The cost of a graph of one block is subtracted from the others, to leave out the start-up of the frameworks.
 """
 
 import tempfile
@@ -18,41 +18,50 @@ _WIDTH = 32
 
 
 def chain(count: int) -> onnx.ModelProto:
-    """Residual blocks of five nodes, each with weights of its own."""
-    blocks, random = range(count // 5), np.random.default_rng(0)
-    text = "".join(
-        f"a{n} = MatMul(x{n}, w{n})  b{n} = Add(a{n}, c{n})  t{n} = Tanh(b{n})  "
-        f"s{n} = Mul(t{n}, gain)  x{n + 1} = Add(x{n}, s{n})\n"
-        for n in blocks
-    )
-    ends = f"(float[4, {_WIDTH}] x0) => (float[4, {_WIDTH}] x{len(blocks)})"
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> chain {ends} {{ {text} }}')
-    weights = {"gain": np.array(0.02)} | {
-        f"{name}{n}": random.normal(0, 0.2, shape)
-        for n in blocks
-        for name, shape in (("w", (_WIDTH,) * 2), ("c", (_WIDTH,)))
-    }
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()
-    )
+    """Make a model of `count` nodes: residual blocks of five nodes, each block with its own weights."""
+    block_count = count // 5
+    random = np.random.default_rng(0)
+    body = ""
+    weights = {"gain": np.array(0.02)}
+    for n in range(block_count):
+        body += (
+            f"a{n} = MatMul(x{n}, w{n})  b{n} = Add(a{n}, c{n})  t{n} = Tanh(b{n})  "
+            f"s{n} = Mul(t{n}, gain)  x{n + 1} = Add(x{n}, s{n})\n"
+        )
+        weights[f"w{n}"] = random.normal(0, 0.2, (_WIDTH, _WIDTH))
+        weights[f"c{n}"] = random.normal(0, 0.2, (_WIDTH,))
+    signature = f"(float[4, {_WIDTH}] x0) => (float[4, {_WIDTH}] x{block_count})"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> chain {signature} {{ {body} }}')
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float32), name))
     return model
 
 
+def _cost(count: int, folder: str) -> tuple[float, int]:
+    """Compare a chain of `count` nodes. Return the seconds that it took and its peak memory."""
+    path = Path(folder, "chain.onnx")
+    onnx.save(chain(count), path)
+    start = time.perf_counter()
+    run = measure("compare", path, "--backends", "relax,torch,tensorrt:simulate", "--no-cache", "--out", folder)
+    assert run.status == 0
+    return time.perf_counter() - start, run.peak
+
+
 def main() -> None:
-    rows = []
+    seconds_per_node = {}
+    bytes_per_node = {}
     with tempfile.TemporaryDirectory() as folder:
-        for count in _COUNTS:
-            onnx.save(chain(count), path := Path(folder, "chain.onnx"))
-            start = time.perf_counter()
-            run = measure("compare", path, "--backends", "relax,torch,tensorrt:simulate", "--no-cache", "--out", folder)
-            assert run.status == 0
-            rows.append((count, time.perf_counter() - start, run.peak))
-    (_, start_up, base), first = rows[0], rows[1]
+        start_up_seconds, start_up_bytes = _cost(_COUNTS[0], folder)
+        for count in _COUNTS[1:]:
+            seconds, peak = _cost(count, folder)
+            seconds_per_node[count] = (seconds - start_up_seconds) / count
+            bytes_per_node[count] = (peak - start_up_bytes) / count
+    smallest = _COUNTS[1]
     print("| Nodes | Time for a node | Memory for a node |\n|--:|--:|--:|")
-    for count, seconds, peak in rows[1:]:
-        each = (seconds - start_up) / count / ((first[1] - start_up) / first[0])
-        memory = (peak - base) / count / ((first[2] - base) / first[0])
-        print(f"| {count:,} | {each:.2f} | {memory:.2f} |")
+    for count in _COUNTS[1:]:
+        time_ratio = seconds_per_node[count] / seconds_per_node[smallest]
+        memory_ratio = bytes_per_node[count] / bytes_per_node[smallest]
+        print(f"| {count:,} | {time_ratio:.2f} | {memory_ratio:.2f} |")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,12 @@ _ROWS_IN_A_SAMPLE = 32
 
 def main() -> None:
     images, labels = digits(held_out=False)
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    costs = {}
     with tempfile.TemporaryDirectory() as folder:
-        model, data, out = (Path(folder, name) for name in ("model.pt", "data.npz", "out"))
+        model = Path(folder, "model.pt")
+        data = Path(folder, "data.npz")
+        out = Path(folder, "out")
         torch.save(digits_classifier(), model)
         for count in _COUNTS:
             chosen = random.integers(len(images), size=count * _ROWS_IN_A_SAMPLE)
@@ -29,11 +32,11 @@ def main() -> None:
             run = measure("compare", model, "--data", data, "--batch-size", _ROWS_IN_A_SAMPLE, "--out", out)
             report = json.loads((out / "report.json").read_text())
             assert run.status == 0 and report["checks"][0]["samples"] == count
-            stages = sum(report["durations_s"][stage] for stage in ("reference", "run", "judge"))
-            rows.append((count, run.peak, run.own_peak, stages / count))
+            seconds = sum(report["durations_s"][stage] for stage in ("reference", "run", "judge"))
+            costs[count] = (run.peak, run.main_peak, seconds / count)
     print("| Samples | Peak memory, all processes | Peak memory, the command | Time for a sample |\n|--:|--:|--:|--:|")
-    for count, *figures in rows:
-        ratios = (f"{figure / base:.2f}" for figure, base in zip(figures, rows[0][1:], strict=True))
+    for count, figures in costs.items():
+        ratios = (f"{figure / base:.2f}" for figure, base in zip(figures, costs[_COUNTS[0]], strict=True))
         print(f"| {count:,} | {' | '.join(ratios)} |")
 
 

@@ -1,4 +1,4 @@
-"""The models and samples of the verdict study."""
+"""The models and samples of the verdict study, which other benchmarks and some tests use too."""
 
 import functools
 from collections.abc import Callable
@@ -25,28 +25,32 @@ _TRAINING_ROWS = 1500
 
 @dataclass(frozen=True)
 class Subject:
+    """A model, in any form that a frontend reads, with samples for it."""
+
     model: object
     samples: list[Tensors]
 
     def source(self) -> Source:
-        return next(f for f in registry.frontends() if f.recognises(self.model)).load(self.model, LoadOptions())
+        frontend = next(frontend for frontend in registry.frontends() if frontend.recognises(self.model))
+        return frontend.load(self.model, LoadOptions())
 
 
 def digits(held_out: bool) -> tuple[Array, Array]:
-    """scikit-learn's copy of the UCI optical digits, by Alpaydin and Kaynak."""
-    found, rows = datasets.load_digits(), slice(_TRAINING_ROWS, None) if held_out else slice(_TRAINING_ROWS)
-    return (found.images[rows, None] / 16).astype(np.float32), found.target[rows]
+    """Load the images and labels of scikit-learn's copy of the UCI optical digits, by Alpaydin and Kaynak."""
+    dataset = datasets.load_digits()
+    rows = slice(_TRAINING_ROWS, None) if held_out else slice(_TRAINING_ROWS)
+    return (dataset.images[rows, None] / 16).astype(np.float32), dataset.target[rows]
 
 
-def _trained(
-    model: nn.Module, loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], to_labels: bool
-) -> nn.Module:
+def _train(model: nn.Module, loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], to_labels: bool) -> nn.Module:
+    """Train on the digits, to predict the labels or else to reconstruct the images."""
     images, labels = map(torch.from_numpy, digits(held_out=False))
+    targets = labels if to_labels else images
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(150):
         rows = torch.randint(len(images), (64,))
         optimizer.zero_grad()
-        loss(model(images[rows]), (labels if to_labels else images)[rows]).backward()
+        loss(model(images[rows]), targets[rows]).backward()
         optimizer.step()
     return model.eval()
 
@@ -55,79 +59,86 @@ def digits_classifier() -> nn.Module:
     torch.manual_seed(0)
     layers = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(256, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 10))
-    return _trained(model, nn.functional.cross_entropy, to_labels=True)
+    return _train(model, nn.functional.cross_entropy, to_labels=True)
 
 
 def digits_autoencoder() -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 8, 3, padding=1, padding_mode="reflect"), nn.GELU(), nn.AdaptiveAvgPool2d(4)),
-        *(nn.Upsample(size=6), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.Upsample(size=8)),
-        *(nn.Conv2d(8, 1, 3, padding=1, padding_mode="replicate"), nn.Sigmoid()),
-    )
-    return _trained(model, nn.functional.mse_loss, to_labels=False)
+    encoder = [nn.Conv2d(1, 8, 3, padding=1, padding_mode="reflect"), nn.GELU(), nn.AdaptiveAvgPool2d(4)]
+    decoder = [nn.Upsample(size=6), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.Upsample(size=8)]
+    head = [nn.Conv2d(8, 1, 3, padding=1, padding_mode="replicate"), nn.Sigmoid()]
+    model = nn.Sequential(*encoder, *decoder, *head)
+    return _train(model, nn.functional.mse_loss, to_labels=False)
 
 
 def photographs(count: int, side: int = 224) -> list[Array]:
-    """Crops of the two photographs that scikit-learn ships, normalized as for ImageNet."""
-    images, random = datasets.load_sample_images().images, np.random.default_rng(0)
+    """Make NCHW crops of the two photographs that scikit-learn ships, normalized as for ImageNet."""
+    images = datasets.load_sample_images().images
+    random = np.random.default_rng(0)
     corners = random.integers(0, np.array(images[0].shape[:2]) - side, (count, 2))
     crops = [images[n % 2][top : top + side, left : left + side] / 255 for n, (top, left) in enumerate(corners)]
     return [((crop - 0.45) / 0.225).transpose(2, 0, 1)[None].astype(np.float32, "C") for crop in crops]
 
 
 def resnet(depth: int) -> nn.Module:
+    """Load a ResNet with timm's ImageNet weights."""
     model: nn.Module = torchvision.models.get_model(f"resnet{depth}")
     model.load_state_dict(load_file(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")))
     return model.eval()
 
 
 def minilm(file: str = "model.onnx", length: int = 32) -> Subject:
-    ids = np.random.default_rng(0).integers(1000, 30000, (SAMPLES, 1, length))
-    masks = [np.int64(np.arange(length)[None] < length - 3 * n) for n in range(SAMPLES)]
-    return Subject(
-        Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")),
-        [
-            {"input_ids": row, "attention_mask": np.asarray(mask), "token_type_ids": 0 * row}
-            for row, mask in zip(ids, masks, strict=True)
-        ],
-    )
+    """Load an ONNX export of MiniLM, with random tokens and a different amount of padding in each sample."""
+    token_ids = np.random.default_rng(0).integers(1000, 30000, (SAMPLES, 1, length))
+    samples = []
+    for n, ids in enumerate(token_ids):
+        mask = (np.arange(length)[None] < length - 3 * n).astype(np.int64)
+        samples.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
+    return Subject(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")), samples)
 
 
-def _minilm_with_a_modest_mask() -> Subject:
-    """Its own is float32's lowest number, which no half precision can hold. Older BERT exports have this one."""
+def _minilm_with_a_small_mask() -> Subject:
+    """Load MiniLM with an attention mask of -10,000, as older BERT exports have.
+
+    Its own mask is float32's lowest number, which no half precision can hold.
+    """
     subject = minilm()
     model = onnx.load(str(subject.model))
-    for tensor in [
-        *model.graph.initializer,
-        *(a.t for node in model.graph.node for a in node.attribute if a.HasField("t")),
-    ]:
+    tensors = list(model.graph.initializer)
+    for node in model.graph.node:
+        tensors.extend(attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for tensor in tensors:
         if not tensor.dims and onnx.numpy_helper.to_array(tensor) < -1e38:
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(-1e4, np.float32), tensor.name))
     return Subject(model, subject.samples)
 
 
-def _on_digits(make: Callable[[], nn.Module]) -> Subject:
-    return Subject(make(), [{"input": rows} for rows in np.split(digits(held_out=True)[0][: 8 * SAMPLES], SAMPLES)])
+def _on_digits(make_model: Callable[[], nn.Module]) -> Subject:
+    images, _ = digits(held_out=True)
+    batches = np.split(images[: 8 * SAMPLES], SAMPLES)
+    return Subject(make_model(), [{"input": batch} for batch in batches])
 
 
-def _written(text: str, shape: tuple[int, ...], **weights: Array) -> Subject:
-    tensors = [ir.tensor(w.astype(np.float32) if w.dtype.kind == "f" else w, name=name) for name, w in weights.items()]
+def _from_text(text: str, shape: tuple[int, ...], **weights: Array) -> Subject:
+    """Parse a graph's outputs and body in ONNX's text format. Its one input, `x`, has the given shape."""
     header = f'<ir_version: 10, opset_import: ["": 20]> g (float{list(shape)} x)'
+    model = onnx.parser.parse_model(f"{header} => {text}")
+    for name, array in weights.items():
+        tensor = ir.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array, name=name)
+        model.graph.initializer.append(ir.serde.serialize_tensor(tensor))
     random = np.random.default_rng(1)
     samples = [{"x": random.standard_normal(shape, np.float32) + np.float32(n / 4)} for n in range(SAMPLES)]
-    model = onnx.parser.parse_model(f"{header} => {text}")
-    model.graph.initializer.extend(map(ir.serde.serialize_tensor, tensors))
     return Subject(model, samples)
 
 
 def _normal(*shape: int, scale: float = 1.0) -> Array:
+    """Draw seeded weights whose product with an input has about `scale` times the input's magnitude."""
     return np.random.default_rng(shape).normal(0, scale / shape[0] ** 0.5, shape)
 
 
 def _scaled_network(scale: float) -> Subject:
     text = "(float[8, 16] y) { a = MatMul(x, w1)  b = Relu(a)  y = MatMul(b, w2) }"
-    return _written(text, (8, 64), w1=_normal(64, 128, scale=scale**0.5), w2=_normal(128, 16, scale=scale**0.5))
+    return _from_text(text, (8, 64), w1=_normal(64, 128, scale=scale**0.5), w2=_normal(128, 16, scale=scale**0.5))
 
 
 _ATTENTION = """(float[16, 32] y, float[16, 16] logits) {
@@ -139,21 +150,22 @@ _CHOICES = """(int64[64] best, float[64, 4] scores, int64[64, 4] top, bool[64, 1
 
 TRAINED: dict[str, Callable[[], Subject]] = {
     "ResNet-18": lambda: Subject(resnet(18), [{"x": x} for x in photographs(SAMPLES)]),
-    "MiniLM": _minilm_with_a_modest_mask,
+    "MiniLM": _minilm_with_a_small_mask,
     "digits classifier": functools.partial(_on_digits, digits_classifier),
     "digits autoencoder": functools.partial(_on_digits, digits_autoencoder),
 }
-AWKWARD: dict[str, Callable[[], Subject]] = {
+"""The trained float32 models. Every part of the study uses them."""
+EDGE_CASES: dict[str, Callable[[], Subject]] = {
     "outputs near 1e8": functools.partial(_scaled_network, 1e8),
     "outputs near 1e-12": functools.partial(_scaled_network, 1e-12),
-    "pool of 512x512": lambda: _written("(float[1, 4, 1, 1] y) { y = GlobalAveragePool(x) }", (1, 4, 512, 512)),
-    "softmax of 50,000": lambda: _written(
+    "pool of 512x512": lambda: _from_text("(float[1, 4, 1, 1] y) { y = GlobalAveragePool(x) }", (1, 4, 512, 512)),
+    "softmax of 50,000": lambda: _from_text(
         "(float[2, 50000] y) { s = MatMul(x, w)  y = Softmax(s) }", (2, 32), w=_normal(32, 50000, scale=3)
     ),
-    "-inf mask": lambda: _written(
+    "-inf mask": lambda: _from_text(
         _ATTENTION, (16, 32), wq=_normal(32, 32, scale=0.2), mask=np.triu(np.full((16, 16), -np.inf), 1)
     ),
-    "ties": lambda: _written(
+    "ties": lambda: _from_text(
         _CHOICES,
         (64, 256),
         w=np.repeat(_normal(256, 8), 2, axis=1) * (1 + 1e-6 * _normal(256, 16, scale=16)),
@@ -162,3 +174,4 @@ AWKWARD: dict[str, Callable[[], Subject]] = {
     ),
     "quantized MiniLM": functools.partial(minilm, "model_quantized.onnx"),
 }
+"""Models on which a fixed tolerance tends to misjudge. They only count towards the false alarms."""

@@ -1,7 +1,7 @@
 """An accelerator of your own, in one class. This one computes with NumPy, and one of its kernels has a bug.
 
 convcheck compare model.onnx --backends examples/accelerator.py:Toy   # names the LeakyRelu
-convcheck repair model.onnx --backend examples/accelerator.py:Toy     # keeps it off
+convcheck repair model.onnx --backend examples/accelerator.py:Toy     # keeps the LeakyRelu on the host
 convcheck conformance --backend examples/accelerator.py:Toy --match "relu|matmul"
 """
 
@@ -23,7 +23,9 @@ KERNELS: dict[str, Callable[..., Array]] = {
 
 class Toy(Accelerator):
     def declines(self, node: Node) -> str | None:
-        return None if node.op_type in KERNELS else "Toy has no such kernel"
+        if node.op_type not in KERNELS:
+            return "Toy has no such kernel"
+        return None
 
     def build_region(self, region: Graph) -> Runner:
         weights = {name: np.array(constant(value)) for name, value in region.graph.initializers.items()}
@@ -33,7 +35,8 @@ class Toy(Accelerator):
             for node in region.graph:
                 arguments = [values[name_of(value)] for value in node.inputs if value is not None]
                 attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-                values[name_of(node.outputs[0])] = np.asarray(KERNELS[node.op_type](*arguments, **attributes))
+                kernel = KERNELS[node.op_type]
+                values[name_of(node.outputs[0])] = np.asarray(kernel(*arguments, **attributes))
             return {name_of(value): values[name_of(value)] for value in region.graph.outputs}
 
         return run

@@ -10,12 +10,17 @@ import convcheck
 
 model = train()
 with tempfile.TemporaryDirectory() as folder:
-    for number, (image, label) in enumerate(zip(*stripes(40), strict=True)):
-        (path := Path(folder, str(int(label)), f"{number}.png")).parent.mkdir(exist_ok=True)
-        Image.fromarray((image / 8 + 0.5).clamp(0, 1).mul(255).byte().permute(1, 2, 0).numpy()).save(path)
+    images, labels = stripes(40)
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        class_folder = Path(folder, str(int(label)))
+        class_folder.mkdir(exist_ok=True)
+        pixels = (image / 8 + 0.5).clamp(0, 1).mul(255).byte()
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(class_folder / f"{number}.png")
 
-    steps = {"preset": "unit", "mean": 0.5, "std": 0.125}
-    report = convcheck.compare(model, folder, "relax:precision=fp16", preprocess=steps, max_accuracy_drop="1%")
+    # This undoes the scaling above.
+    preprocess = {"preset": "unit", "mean": 0.5, "std": 0.125}
+    report = convcheck.compare(model, folder, "relax:precision=fp16", preprocess=preprocess, max_accuracy_drop="1%")
 
 print(report)
-assert report.passed and report["relax:precision=fp16"].metrics["top1"] > 0.9
+assert report.passed
+assert report["relax:precision=fp16"].metrics["top1"] > 0.9

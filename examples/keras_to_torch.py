@@ -22,7 +22,9 @@ source = keras.Sequential(
 class Port(nn.Module):
     def __init__(self, epsilon: float) -> None:
         super().__init__()
-        self.conv, self.norm, self.head = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8, epsilon), nn.Linear(8, 4)
+        self.conv = nn.Conv2d(3, 8, 3, padding=1)
+        self.norm = nn.BatchNorm2d(8, epsilon)
+        self.head = nn.Linear(8, 4)
         self.conv.weight.data = torch.tensor(source.get_layer("conv").get_weights()[0]).permute(3, 2, 0, 1)
         self.head.weight.data = torch.tensor(source.get_layer("head").get_weights()[0]).T
         for layer in (self.conv, self.head):
@@ -35,8 +37,8 @@ class Port(nn.Module):
         return logits
 
 
-# The port is channels-first, so convcheck transposes its input.
-# torch's usual epsilon is not Keras's. allclose at 1e-3 would not notice.
+# The port is NCHW, so convcheck transposes its input.
+# The bug: torch's default epsilon is 1e-5, but Keras's is 1e-3. allclose at 1e-3 would not notice.
 report = convcheck.compare(source, against=Port(epsilon=1e-5).eval())
 print(report)
 assert [culprit.module for culprit in report.checks[0].culprits] == ["norm"]

@@ -1,4 +1,4 @@
-"""A port under pytest: pytest examples/test_port.py"""
+"""Checking a port in a pytest suite. Run it with: pytest examples/test_port.py"""
 
 import numpy as np
 import pytest
