@@ -1,5 +1,7 @@
 """Passes leave a valid graph that computes the same, keep origins, and leave their input alone."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -8,10 +10,13 @@ import pytest
 from convcheck.evaluators import evaluate_constants
 from convcheck.graph import storage
 from convcheck.graph.cut import cut
+from convcheck.graph.decisions import exposing
 from convcheck.graph.finish import finish
 from convcheck.graph.lower import lower
-from convcheck.graph.model import input_specs, output_specs
-from convcheck.graph.origin import Origin, origin_of
+from convcheck.graph.lowering.opsets import with_opset
+from convcheck.graph.model import all_nodes, input_specs, output_specs
+from convcheck.graph.narrowing import emulate_tf32, with_precision
+from convcheck.graph.origin import Origin, origin_of, parent_of, with_parents
 from convcheck.graph.partition import partition
 from convcheck.graph.pin import pin
 from convcheck.graph.precision import compute_in_float32, widen
@@ -116,6 +121,77 @@ def test_computing_in_float32_keeps_the_interface():
     changed = applied(lambda g: compute_in_float32(g, lambda node: node.op_type == "MatMul")[0], graph)
     assert output_specs(changed) == output_specs(graph)
     assert [value.dtype for value in changed.graph.node("n1").inputs] == [ir.DataType.FLOAT] * 2
+
+
+def lowering(operator):
+    def lacks(graph):
+        return {node.name: "" for node in all_nodes(graph) if node.op_type == operator}
+
+    return lambda graph: lower(graph, lacks, evaluate_constants).whole()
+
+
+def pinning(graph):
+    return pin(graph, {"x": (4, 4)}, evaluate_constants)
+
+
+def in_precision(precision):
+    return lambda graph: with_precision(graph, precision).graph
+
+
+# Each id extends an earlier one, as the id of a derived node would.
+NESTED_IDS = ["dense", "dense/MatMul", "dense/MatMul/1"]
+BRANCHES = """If(yes) <
+    then_branch = t () => (float[4, 4] p) { q = Neg(a)  p = Abs(q) },
+    else_branch = e () => (float[4, 4] r) { r = Exp(a) }>"""
+LOOP = """Loop(two, "", a) <body = step (int64 i, bool go, float[4, 4] s) => (bool on, float[4, 4] t)
+    { on = Identity(go)  u = Mish(s)  t = Neg(u) }>"""
+# The operator of the middle node, the opset, and the passes to run.
+DERIVATIONS = {
+    "branch": (BRANCHES, 18, [pinning]),
+    "rewrite": ("LpNormalization(a)", 18, [lowering("LpNormalization")]),
+    "function body": ("Mish(a)", 18, [lowering("Mish")]),
+    "function body in a loop": (LOOP, 18, [lowering("Mish")]),
+    "unrolled loop": (LOOP, 18, [lowering("Loop"), lowering("Mish")]),
+    "opset that adds nodes": ("Softmax <axis = 0> (a)", 11, [lambda graph: with_opset(graph, 13)]),
+    "opset that replaces a node": ("Upsample(a, scales)", 9, [lambda graph: with_opset(graph, 13)]),
+    "fp16": ("MatMul(a, a)", 18, [in_precision("fp16")]),
+    "bf16 from an old opset": ("Softmax <axis = 0> (a)", 11, [in_precision("bf16")]),
+    "fp64": ("MatMul(a, a)", 18, [in_precision("fp64")]),
+    "tf32": ("MatMul(a, a)", 18, [in_precision("tf32"), emulate_tf32]),
+    "float32": ("MatMul(a, a)", 18, [in_precision("fp16"), lambda graph: compute_in_float32(graph, lambda _: True)[0]]),
+    "exposing": ("Mish(a)", 18, [lambda graph: exposing(graph, {"b"}), lowering("Mish")]),
+}
+
+
+@pytest.mark.parametrize("has_origins", [True, False])
+@pytest.mark.parametrize("case", DERIVATIONS)
+def test_a_derived_node_has_the_node_that_it_serves_as_its_parent(case, has_origins):
+    call, opset, passes = DERIVATIONS[case]
+    text = f"(float[4, 4] x) => (float[4, 4] y) {{ a = Relu(x)  b = {call}  y = Sigmoid(b) }}"
+    proto = graphs.model(text, opset, yes=np.array(True), two=np.array(2), scales=np.float32([1, 1]))
+    for node, name in zip(proto.graph.node, NESTED_IDS, strict=True):
+        node.name = name
+    original = graphs.finished(proto) if has_origins else finish(ir.from_proto(proto), lambda _: Origin())
+    graph = with_parents(original)
+    for run_pass in passes:
+        graph = run_pass(graph)
+
+    assert operators(graph) != operators(original) or len(list(all_nodes(graph))) > len(list(all_nodes(original)))
+    first, middle, last = NESTED_IDS
+    for node in all_nodes(graph):
+        if node.op_type == "Cast":  # A cast is named after the node that it serves, or after the graph's input.
+            expected = first if node.name == "x/wide" else re.sub(r"(/(in|out)\d_\d)+$", "", node.name)
+            expected = expected if expected in (first, last) else middle
+        else:
+            expected = {"Relu": first, "Sigmoid": last}.get(node.op_type, middle)
+        assert parent_of(node) == expected, node.name
+
+
+def test_a_folded_output_keeps_its_parent():
+    proto = graphs.model("(float[n, 4] x) => (int64[2] y) { y = Shape(x) }")
+    proto.graph.node[0].name = "dense/Shape"
+    graph = pinning(with_parents(graphs.finished(proto)))
+    assert [(node.op_type, parent_of(node)) for node in graph.graph] == [("Identity", "dense/Shape")]
 
 
 def random_graph(random):

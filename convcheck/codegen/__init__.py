@@ -1,1 +1,1 @@
-"""Writing a graph as Python source that a person would want to read. Backends bring the dialects."""
+"""Generating readable Python source from a graph. Each backend adds the parts that are specific to its framework."""

@@ -1,4 +1,4 @@
-"""Running source that convcheck wrote, as a module of its own."""
+"""Loading generated source as a Python module."""
 
 import linecache
 import sys
@@ -8,9 +8,14 @@ from types import ModuleType
 
 
 def run_source(path: Path, text: str | None = None) -> ModuleType:
-    """`text` is the file's contents, unless given. Importing the file would leave a __pycache__ beside it."""
+    """Execute the file at `path`, or `text` in its place, as a new module.
+
+    The file is not imported, because that would leave a __pycache__ beside it.
+    """
+    if text is None:
+        text = path.read_text()
     module = ModuleType(f"convcheck_written_{uuid.uuid4().hex}")
-    module.__file__, text = str(path), path.read_text() if text is None else text
+    module.__file__ = str(path)
     # Tracebacks, TVMScript and AutoGraph read the source again, through these two tables.
     linecache.cache[str(path)] = (len(text), None, text.splitlines(keepends=True), str(path))
     sys.modules[module.__name__] = module

@@ -1,4 +1,4 @@
-"""The only ways in which text from a model reaches source code: as a cleaned name, comment or literal."""
+"""Identifiers, comments and literals for generated source. Text from a model must pass through one of these."""
 
 import builtins
 import keyword
@@ -18,15 +18,18 @@ _LONGEST_NAME = 60
 
 
 class Names:
-    """Identifiers that differ from one another, from Python's own, and from `reserved`."""
+    """A supply of unique identifiers, which avoids Python's keywords and builtins and the names in `reserved`."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = {*keyword.kwlist, *(name for name in dir(builtins) if name != "input"), "self", *reserved}
+        builtin_names = set(dir(builtins)) - {"input"}
+        self._taken = {*keyword.kwlist, *builtin_names, "self", *reserved}
         self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
+        """Return an unused identifier that resembles `wanted`."""
         stem = identifier(wanted)
-        count = self._counts[stem] = self._counts.get(stem, 0) + 1
+        count = self._counts.get(stem, 0) + 1
+        self._counts[stem] = count
         name = fresh_name(stem if count == 1 else f"{stem}_{count}", self._taken)
         self._taken.add(name)
         return name
@@ -36,30 +39,37 @@ class Names:
 
 
 def identifier(text: str) -> str:
-    cleaned = re.sub(r"[^a-zA-Z0-9]+", "_", text).strip("_")[-_LONGEST_NAME:].lstrip("_")
-    return cleaned if cleaned[:1].isalpha() else f"layer_{cleaned}".rstrip("_")
+    """Sanitize `text` into a Python identifier. A long text keeps only its end."""
+    name = re.sub(r"[^a-zA-Z0-9]+", "_", text).strip("_")
+    name = name[-_LONGEST_NAME:].lstrip("_")
+    return name if name[:1].isalpha() else f"layer_{name}".rstrip("_")
 
 
 def remark(text: str) -> str:
-    """Fit for a comment or a docstring."""
+    """Sanitize `text` for a comment or a docstring."""
     return re.sub(r"[^a-zA-Z0-9_ .,:;/()?'=+-]", "?", text)
 
 
 def literal(value: Any) -> str:
-    """A float that float32 holds is written with the few digits that tell it apart in float32."""
-    if isinstance(value, list | tuple):
+    """Write a Python value as source. A float that is exact in float32 gets only the digits that float32 needs."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, tuple):
         items = ", ".join(map(literal, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if not isinstance(value, float):
         return ascii(value)
     if not math.isfinite(value):
         return repr(value).replace("inf", "math.inf").replace("nan", "math.nan")
     with np.errstate(over="ignore"):
-        return repr(float(str(narrow))) if float(narrow := np.float32(value)) == value else repr(value)
+        as_float32 = np.float32(value)
+    if float(as_float32) == value:
+        return repr(float(str(as_float32)))
+    return repr(value)
 
 
 def call(function: str, *arguments: str, **keywords: Any) -> str:
-    """`keywords` are Python values, and those that are None are left out."""
+    """Write a call. `arguments` are source text. `keywords` are Python values, and any that is None is left out."""
     named = (f"{name}={literal(value)}" for name, value in keywords.items() if value is not None)
     return f"{function}({', '.join([*arguments, *named])})"
 
@@ -69,9 +79,9 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def formatted(source: str) -> str:
-    """By ruff, with no settings of the user's, so that it is the same on every run."""
+    """Format the source with ruff. The user's settings are ignored, so that the result is the same on every run."""
     command = [sys.executable, "-P", "-m", "ruff", "format", "--isolated", "--no-cache", "--line-length", "120", "-"]
-    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise ConvcheckError(f"ruff cannot format the generated source: {done.stderr.strip()}")
-    return done.stdout
+    process = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    if process.returncode:
+        raise ConvcheckError(f"ruff cannot format the generated source: {process.stderr.strip()}")
+    return process.stdout

@@ -1,4 +1,4 @@
-"""Cutting a table of arrays into samples."""
+"""Splitting a table of arrays into samples."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,126 +6,195 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.data.columns import Table
+from convcheck.data.columns import Column, Table
 from convcheck.data.fitting import Fitter
 from convcheck.data.sample import Sample
 from convcheck.errors import UsageError, counted, listing
-from convcheck.tensors import Array
+from convcheck.tensors import Array, Dim
 
 
 @dataclass(frozen=True)
 class Batching:
+    """The batch size to use if the model does not fix one."""
+
     size: int | None = None
     """`--batch-size`."""
     default: int | None = 1
-    """The size where neither the user nor the model has one. None keeps the arrays whole."""
+    """The size to use without `--batch-size`. None keeps the arrays whole."""
 
 
 class Batches:
-    """An array that has exactly its input's fixed shape goes into every sample. The others go by rows."""
+    """The samples in one table of arrays.
+
+    Each array is fed in one of three ways:
+
+    - whole, in every sample, if it is a scalar or has exactly its input's fixed shape;
+    - stacked, one row for each sample, if it has one more axis than its input;
+    - batched, several rows for each sample, in all other cases.
+    """
 
     def __init__(
         self, table: Table, where: str, fitter: Fitter, batching: Batching, row_names: Sequence[str] = ()
     ) -> None:
-        self._where, self._fitter, self._row_names = where, fitter, row_names
-        if isinstance(table, dict):
-            fed = [(role, table[key]) for key, role in fitter.roles(list(table), where).items()]
-        else:
-            ends_in_classes = bool(table) and len(table[-1].shape) < 2 and table[-1].dtype.kind in "iu"
-            fed = list(zip(fitter.positions(len(table), where, ends_in_classes), table, strict=True))
-        self._labels = next((column for role, column in fed if role is None), None)
-        self._columns = {role: column for role, column in fed if role is not None}
-        specs = {name: fitter.specs[name] for name in self._columns}
-        self._cut = [n for n, c in self._columns.items() if c.shape and c.shape != specs[n].fixed_shape]
-        # With one more axis than its input, an array is a stack of whole samples.
-        self._stacked = {
-            n
-            for n in self._cut
-            if len(self._columns[n].shape) - 1 == len(specs[n].shape or ()) and specs[n].shape is not None
-        }
-        own = {name: (specs[name].shape or (None,))[0] for name in self._cut if name not in self._stacked}
-        fixed = {size for size in own.values() if isinstance(size, int)}
-        self._is_fixed = bool(fixed)
-        size = min(fixed) if fixed else batching.size or (1 if self._stacked else batching.default)
-        if batching.size and fixed - {batching.size}:
-            raise UsageError(f"the model has a fixed batch of {size}. Leave --batch-size out.")
-        self._steps = {name: 1 if name in self._stacked else size or self._columns[name].shape[0] for name in self._cut}
-        self._steps |= {name: dim for name, dim in own.items() if isinstance(dim, int)}
+        self._where = where
+        self._fitter = fitter
+        self._row_names = row_names
+        self._columns, self._labels = _match_columns(table, where, fitter)
+        split = [name for name in self._columns if not self._is_whole(name)]
+        self._stacked = {name for name in split if self._is_stacked(name)}
+        batched = [name for name in split if name not in self._stacked]
+        fixed_batches = {name: dim for name in batched if isinstance(dim := self._batch_dim(name), int)}
+        self._has_fixed_batch = bool(fixed_batches)
+
+        self._rows_per_sample = self._choose_rows_per_sample(split, fixed_batches, batching)
         self._check_shapes()
-        counts = {math.ceil(self._columns[name].shape[0] / step) for name, step in self._steps.items()}
-        rows = {self._columns[name].shape[0] for name in own}
-        if len(counts) > 1 or (len(rows) > 1 and not fixed):
-            self._steps = self._as_one_sample()
-            counts = {1}
+        counts = {math.ceil(self._row_count(name) / rows) for name, rows in self._rows_per_sample.items()}
+        lengths = {self._row_count(name) for name in batched}
         self.count = max(counts, default=1)
+        """The number of samples."""
+        if len(counts) > 1 or (len(lengths) > 1 and not self._has_fixed_batch):
+            self._feed_as_one_sample()
 
     def __iter__(self) -> Iterator[Sample]:
         whole = {
             name: self._fitter.fit(name, column.whole(), self._where)
             for name, column in self._columns.items()
-            if name not in self._steps
+            if name not in self._rows_per_sample
         }
+        is_slice = self.count > 1 and not self._row_names
         for number in range(self.count):
-            name = self._name(number)
-            inputs = {
-                key: whole[key] if key in whole else self._fitter.fit(key, self._batch(key, number), name)
-                for key in self._columns
-            }
-            yield Sample(inputs, name, self._labels_of(number), is_slice=self.count > 1 and not self._row_names)
+            sample_name = self._sample_name(number)
+            inputs = {}
+            for name in self._columns:
+                if name in whole:
+                    inputs[name] = whole[name]
+                else:
+                    inputs[name] = self._fitter.fit(name, self._read_batch(name, number), sample_name)
+            yield Sample(inputs, sample_name, self._read_labels(number), is_slice=is_slice)
+
+    def _is_whole(self, name: str) -> bool:
+        shape = self._columns[name].shape
+        return not shape or shape == self._fitter.specs[name].fixed_shape
+
+    def _is_stacked(self, name: str) -> bool:
+        input_shape = self._fitter.specs[name].shape
+        return input_shape is not None and len(self._columns[name].shape) == len(input_shape) + 1
+
+    def _batch_dim(self, name: str) -> Dim:
+        """Get the first dimension of the model's input."""
+        shape = self._fitter.specs[name].shape
+        return shape[0] if shape else None
+
+    def _row_count(self, name: str) -> int:
+        return self._columns[name].shape[0]
+
+    def _choose_rows_per_sample(
+        self, names: list[str], fixed_batches: dict[str, int], batching: Batching
+    ) -> dict[str, int]:
+        size: int | None
+        if fixed_batches:
+            size = min(fixed_batches.values())
+            if batching.size and set(fixed_batches.values()) != {batching.size}:
+                raise UsageError(f"the model has a fixed batch of {size}. Leave --batch-size out.")
+        elif batching.size:
+            size = batching.size
+        elif self._stacked:
+            size = 1
+        else:
+            size = batching.default
+
+        rows = {}
+        for name in names:
+            if name in self._stacked:
+                rows[name] = 1
+            elif name in fixed_batches:
+                rows[name] = fixed_batches[name]
+            else:
+                rows[name] = size or self._row_count(name)
+        return rows
 
     def _check_shapes(self) -> None:
-        for name, step in self._steps.items():
+        for name, rows in self._rows_per_sample.items():
             shape = self._columns[name].shape
+            spec = self._fitter.specs[name]
             if not shape[0]:
                 raise UsageError(f"input '{name}' in {self._where} has no rows. Give at least one sample.")
-            if not self._fitter.specs[name].admits(shape[1:] if name in self._stacked else (step, *shape[1:])) or (
-                name not in self._stacked and self._is_fixed and shape[0] < step
-            ):
-                raise self._fitter.misfit(name, shape, self._where)
+            if name in self._stacked:
+                fits = spec.admits(shape[1:])
+            else:
+                is_too_short = self._has_fixed_batch and shape[0] < rows
+                fits = spec.admits((rows, *shape[1:])) and not is_too_short
+            if not fits:
+                raise self._fitter.shape_mismatch(name, shape, self._where)
 
-    def _as_one_sample(self) -> dict[str, int]:
-        """Arrays of different lengths have no rows in common, so they can only be one sample."""
-        symbols = [(self._fitter.specs[name].shape or (None,))[0] for name in self._cut]
-        named = [symbol for symbol in symbols if symbol is not None]
-        if len(set(named)) < len(named) or not all(
-            self._fitter.specs[n].admits(c.shape) for n, c in self._columns.items()
-        ):
-            lengths = listing(f"'{name}' has {counted(self._columns[name].shape[0], 'row')}" for name in self._cut)
+    def _feed_as_one_sample(self) -> None:
+        """Feed every array whole, because arrays of different lengths cannot be split row by row.
+
+        Raise `UsageError` if the model does not take them whole, or needs them to have the same length.
+        """
+        split = list(self._rows_per_sample)
+        batch_dims = [dim for dim in map(self._batch_dim, split) if dim is not None]
+        shares_a_batch_dim = len(set(batch_dims)) < len(batch_dims)
+        fits_whole = all(self._fitter.specs[name].admits(column.shape) for name, column in self._columns.items())
+        if shares_a_batch_dim or not fits_whole:
+            lengths = listing(f"'{name}' has {counted(self._row_count(name), 'row')}" for name in split)
             raise UsageError(
-                f"the arrays in {self._where} differ in length: {lengths}. Give each input the same number."
+                f"the arrays in {self._where} differ in length: {lengths}. Give each input the same number of rows."
             )
-        self._fitter.notes[f"the arrays in {self._where} differ in length, so they were fed as one sample"] = None
-        return {}
+        self._fitter.add_note(f"the arrays in {self._where} differ in length, so they were fed as one sample")
+        self._rows_per_sample = {}
+        self.count = 1
 
-    def _span(self, name: str, number: int) -> tuple[int, int]:
-        step = self._steps[name]
-        return number * step, min((number + 1) * step, self._columns[name].shape[0])
+    def _row_range(self, name: str, number: int) -> tuple[int, int]:
+        """Get the start and stop of the rows that go into sample `number`."""
+        rows = self._rows_per_sample[name]
+        return number * rows, min((number + 1) * rows, self._row_count(name))
 
-    def _name(self, number: int) -> str:
-        start, stop = self._span(next(iter(self._steps)), number) if self._steps else (0, len(self._row_names))
+    def _sample_name(self, number: int) -> str:
+        if self._rows_per_sample:
+            start, stop = self._row_range(next(iter(self._rows_per_sample)), number)
+        else:
+            start = 0
+            stop = len(self._row_names)
+        if self._row_names and stop - start > 1:
+            return f"{self._row_names[start]} to {self._row_names[stop - 1]}"
         if self._row_names:
-            return self._row_names[start] + (f" to {self._row_names[stop - 1]}" if stop - start > 1 else "")
+            return self._row_names[start]
         if self.count == 1:
             return self._where
         return f"{self._where}[{start}]" if stop - start == 1 else f"{self._where}[{start}:{stop}]"
 
-    def _batch(self, name: str, number: int) -> Array:
-        rows = self._columns[name].rows(*self._span(name, number))
+    def _read_batch(self, name: str, number: int) -> Array:
+        rows = self._columns[name].rows(*self._row_range(name, number))
         if name in self._stacked:
             return np.asarray(rows[0])
-        if self._is_fixed and len(rows) < self._steps[name]:
-            self._fitter.notes["the last batch was short, and was filled up by repeating its rows"] = None
-            return np.resize(rows, (self._steps[name], *rows.shape[1:]))
+        batch_size = self._rows_per_sample[name]
+        if self._has_fixed_batch and len(rows) < batch_size:
+            self._fitter.add_note("the last batch was short, and was filled up by repeating its rows")
+            return np.resize(rows, (batch_size, *rows.shape[1:]))
         return rows
 
-    def _labels_of(self, number: int) -> Array | None:
-        labels = self._labels
-        if labels is None or self.count == 1:
-            return None if labels is None else labels.whole()
-        first = next(iter(self._steps))
-        if labels.shape[:1] != self._columns[first].shape[:1]:
+    def _read_labels(self, number: int) -> Array | None:
+        if self._labels is None:
+            return None
+        if self.count == 1:
+            return self._labels.whole()
+        first = next(iter(self._rows_per_sample))
+        if self._labels.shape[:1] != (self._row_count(first),):
             raise UsageError(
-                f"{self._where} has {counted(self._columns[first].shape[0], 'row')} of '{first}' and labels of shape "
-                f"{labels.shape}. Give one label for each row."
+                f"{self._where} has {counted(self._row_count(first), 'row')} of '{first}' and labels of shape "
+                f"{self._labels.shape}. Give one label for each row."
             )
-        return labels.rows(*self._span(first, number))
+        return self._labels.rows(*self._row_range(first, number))
+
+
+def _match_columns(table: Table, where: str, fitter: Fitter) -> tuple[dict[str, Column], Column | None]:
+    """Return the column for each of the model's inputs, and the column of labels if there is one."""
+    if isinstance(table, dict):
+        columns = {name: table[key] for key, name in fitter.match_by_name(list(table), where).items()}
+    else:
+        last_may_be_labels = bool(table) and len(table[-1].shape) < 2 and table[-1].dtype.kind in "iu"
+        names = fitter.match_by_position(len(table), where, last_may_be_labels)
+        columns = dict(zip(names, table, strict=True))
+    inputs = {name: column for name, column in columns.items() if name is not None}
+    return inputs, columns.get(None)

@@ -7,78 +7,106 @@ import numpy as np
 
 from convcheck.data.sample import Sample
 from convcheck.errors import UsageError, counted, listing
-from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape, spell_shape
+from convcheck.tensors import Array, Dim, Tensors, TensorSpec, is_float, show_shape, spell_shape
 
 LABELS = "labels"
 
 
 class Fitter:
+    """The model's inputs, with methods that match the user's arrays to them and check and cast each array.
+
+    `float_dtype` is the dtype for floats where an input has none. `notes` is an ordered set of notes for the report.
+    """
+
     def __init__(self, inputs: Sequence[TensorSpec], float_dtype: str, notes: dict[str, None]) -> None:
         self.specs = {spec.name: spec for spec in inputs}
         self._required = [spec.name for spec in inputs if not spec.optional]
         self._float_dtype = float_dtype
         self.notes = notes
 
-    def roles(self, keys: Sequence[str], where: str) -> dict[str, str | None]:
-        """The input that each named array feeds, in the model's order. The labels come last, as None."""
-        if keys and all(re.fullmatch(r"arr_\d+", key) for key in keys) and not self.specs.keys() & keys:
-            return dict(zip(keys, self.positions(len(keys), where), strict=True))  # from np.savez(path, x, y)
-        roles: dict[str, str | None] = {name: name for name in self.specs if name in keys}
+    def add_note(self, note: str) -> None:
+        self.notes[note] = None
+
+    def match_by_name(self, keys: Sequence[str], where: str) -> dict[str, str | None]:
+        """Map each array's name to the input that it feeds, in the model's order. Labels come last and map to None."""
+        is_unnamed = all(re.fullmatch(r"arr_\d+", key) for key in keys)  # as np.savez(path, x, y) names them
+        if keys and is_unnamed and self.specs.keys().isdisjoint(keys):
+            return dict(zip(keys, self.match_by_position(len(keys), where), strict=True))
+        matches: dict[str, str | None] = {name: name for name in self.specs if name in keys}
         missing = [name for name in self._required if name not in keys]
         extra = [key for key in keys if key not in self.specs and key != LABELS]
-        if missing or not roles or (extra and len(roles) < len(self.specs)):
+        if missing or not matches or (extra and len(matches) < len(self.specs)):
             raise UsageError(
                 f"{where} has the arrays {listing(map(repr, keys)) or '(none)'}; the model's inputs are "
                 f"{listing(map(repr, self.specs))}. Name the arrays after the inputs."
             )
         if extra:
-            self.notes[f"arrays that are not inputs were left out: {listing(extra)}"] = None
-        return roles | ({LABELS: None} if LABELS in keys and LABELS not in self.specs else {})
+            self.add_note(f"arrays that are not inputs were left out: {listing(extra)}")
+        if LABELS in keys and LABELS not in self.specs:
+            matches[LABELS] = None
+        return matches
 
-    def positions(self, count: int, where: str, ends_in_classes: bool = False) -> Sequence[str | None]:
-        """The input that each of `count` arrays feeds. An extra last one holds the labels.
+    def match_by_position(self, count: int, where: str, last_may_be_labels: bool = False) -> Sequence[str | None]:
+        """List the input that each of `count` arrays feeds. None stands for the labels.
 
-        So does one that `ends_in_classes`, a number for each row, where it would only fill an optional input.
+        The last array holds the labels if there is one array more than there are inputs. With `last_may_be_labels`,
+        which says that it has one integer for each row, it also does if it would only feed an optional input.
         """
-        fewest = len(self._required) or min(len(self.specs), 1)
-        is_extra = count == len(self.specs) + 1 or (ends_in_classes and fewest < count <= len(self.specs))
-        if is_extra and count > 1:
-            return [*list(self.specs)[: count - 1], None]
-        if not fewest <= count <= len(self.specs):
+        names = list(self.specs)
+        fewest = len(self._required) or min(len(names), 1)
+        last_is_optional = fewest < count <= len(names)
+        has_labels = count == len(names) + 1 or (last_may_be_labels and last_is_optional)
+        if has_labels and count > 1:
+            return [*names[: count - 1], None]
+        if not fewest <= count <= len(names):
             raise UsageError(
                 f"{where} has {counted(count, 'array')}; the model has {counted(fewest, 'input')} "
-                f"({listing(self._required or self.specs)}). Give one for each, as in a .npz file."
+                f"({listing(self._required or names)}). Give one for each, as in a .npz file."
             )
-        return list(self.specs)[:count]
+        return names[:count]
 
-    def stored(self, arrays: Tensors, name: str, expected: Tensors | None, labels: Array | None = None) -> Sample:
-        """A sample that another run saved whole. The only input of both need not have the same name."""
-        is_single = len(arrays) == 1 == max(len(self._required), 1) and not arrays.keys() & self.specs.keys()
-        roles = dict(zip(arrays, self.specs, strict=False)) if is_single else self.roles(list(arrays), name)
-        inputs = {role: self.fit(role, arrays[key], name) for key, role in roles.items() if role is not None}
-        return Sample(inputs, name, arrays[LABELS] if None in roles.values() else labels, expected)
+    def stored_sample(
+        self, arrays: Tensors, name: str, expected: Tensors | None, labels: Array | None = None
+    ) -> Sample:
+        """Make a sample from the arrays that another run saved. A single array feeds a single input of any name."""
+        is_single = len(arrays) == 1 and len(self._required) <= 1
+        matches: dict[str, str | None]
+        if is_single and self.specs.keys().isdisjoint(arrays):
+            matches = dict(zip(arrays, self.specs, strict=False))
+        else:
+            matches = self.match_by_name(list(arrays), name)
+        inputs = {}
+        for key, input_name in matches.items():
+            if input_name is not None:
+                inputs[input_name] = self.fit(input_name, arrays[key], name)
+        if None in matches.values():
+            labels = arrays[LABELS]
+        return Sample(inputs, name, labels, expected)
 
     def fit(self, name: str, array: Array, where: str) -> Array:
+        """Check the array's shape against input `name`, and return it in that input's dtype and in C order."""
         spec = self.specs[name]
         if not spec.admits(array.shape):
-            raise self.misfit(name, array.shape, where)
+            raise self.shape_mismatch(name, array.shape, where)
         if array.dtype.kind not in "fiub" and not is_float(array.dtype):
             raise UsageError(f"input '{name}' in {where} holds {array.dtype} values. Give real numbers.")
-        wanted = np.dtype(spec.dtype or (self._float_dtype if is_float(array.dtype) else array.dtype.name))
+        default_dtype = self._float_dtype if is_float(array.dtype) else array.dtype.name
+        wanted = np.dtype(spec.dtype or default_dtype)
         return np.asarray(self._cast(name, array, wanted, where), order="C")
 
-    def misfit(self, name: str, shape: tuple[int, ...], where: str) -> UsageError:
+    def shape_mismatch(self, name: str, shape: tuple[int, ...], where: str) -> UsageError:
+        """Build the error for an array whose shape does not fit input `name`."""
         wanted = self.specs[name].shape
-        moved = len(shape) > 2 and TensorSpec(name, (None, *(wanted or ())[1:])).admits(
-            (shape[0], shape[-1], *shape[1:-1])
-        )
-        remedy = "Move its channels to the second axis" if moved else f"Give it the shape {spell_shape(wanted)}"
+        if _fits_as_channels_first(shape, wanted or ()):
+            remedy = "Move its channels to the second axis"
+        else:
+            remedy = f"Give it the shape {spell_shape(wanted)}"
         return UsageError(
             f"input '{name}' in {where} has shape {show_shape(shape)}; the model wants {show_shape(wanted)}. {remedy}."
         )
 
     def _cast(self, name: str, array: Array, wanted: np.dtype, where: str) -> Array:
-        """Rounding a float to a narrower float is what any user would do. Nothing else may change a value."""
+        """Cast the array. Floats may be rounded to a narrower float, but any other change of a value is an error."""
         if array.dtype == wanted:
             return array
         with np.errstate(all="ignore"):
@@ -93,5 +121,13 @@ class Fitter:
                 f"{wanted} cannot hold. Convert the data yourself."
             )
         if array.dtype.name != wanted.name:  # A change of byte order is not worth a note.
-            self.notes[f"input '{name}' was cast from {array.dtype.name} to {wanted}"] = None
+            self.add_note(f"input '{name}' was cast from {array.dtype.name} to {wanted}")
         return cast
+
+
+def _fits_as_channels_first(shape: tuple[int, ...], wanted: tuple[Dim, ...]) -> bool:
+    """Check whether `shape` would fit with its last axis moved to second place, as from NHWC to NCHW."""
+    if len(shape) <= 2:
+        return False
+    with_any_batch = TensorSpec("", (None, *wanted[1:]))
+    return with_any_batch.admits((shape[0], shape[-1], *shape[1:-1]))

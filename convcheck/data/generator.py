@@ -1,4 +1,4 @@
-"""Seeded inputs that are valid and not trivial."""
+"""Generating seeded random inputs that are valid and not trivial."""
 
 import math
 import re
@@ -10,60 +10,81 @@ from convcheck.data.domains import Domain
 from convcheck.errors import UsageError
 from convcheck.tensors import Array, Tensors, TensorSpec, is_float
 
-_LARGEST_INPUT = 1 << 30
-_USUAL_INTEGERS = 8
-_FEWEST_TO_VARY = 256
+_MAX_ELEMENTS = 1 << 30
+_DEFAULT_INTEGER_BOUND = 8
+# Float inputs with more elements than this get a random scale and offset, from the second sample on.
+_LARGE_INPUT = 256
 
 
 def generate(specs: Sequence[TensorSpec], domains: Mapping[str, Domain], seed: int, number: int) -> Tensors:
-    """Sample `number`, which is the same however many are drawn."""
-    return {
-        spec.name: _draw(
-            spec, domains.get(spec.name, Domain()), number, np.random.default_rng([seed, number, position])
-        )
-        for position, spec in enumerate(specs)
-    }
+    """Generate sample `number` for this seed. It does not depend on which other samples are generated."""
+    inputs = {}
+    for position, spec in enumerate(specs):
+        random = np.random.default_rng([seed, number, position])
+        inputs[spec.name] = _draw(spec, domains.get(spec.name, Domain()), number, random)
+    return inputs
 
 
 def _draw(spec: TensorSpec, domain: Domain, number: int, random: np.random.Generator) -> Array:
-    shape, dtype = spec.fixed_shape or (), np.dtype(spec.dtype)
-    if math.prod(shape) > _LARGEST_INPUT:
-        raise UsageError(f"input {spec} has more than {_LARGEST_INPUT:,} elements to generate. Give a smaller --input.")
-    is_bounded = math.isfinite(domain.high)
-    if (
-        shape
-        and shape[-1] > 1
-        and (re.search(r"mask(s|\b|_)", spec.name.lower()) or (domain.is_flag and not is_bounded))
-    ):
-        values = _mask(shape, "padding" in spec.name.lower(), random)
+    shape = spec.fixed_shape or ()
+    dtype = np.dtype(spec.dtype)
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise UsageError(f"input {spec} has more than {_MAX_ELEMENTS:,} elements to generate. Give a smaller --input.")
+    if _is_mask(spec.name, shape, domain):
+        values = _draw_mask(shape, "padding" in spec.name.lower(), random)
     elif dtype.kind == "b":
         values = random.integers(0, 2, shape)
-    elif is_float(dtype) and is_bounded:
-        values = random.uniform(domain.low, domain.high, shape)
     elif is_float(dtype):
-        values = random.standard_normal(shape, np.float32)
-        values = _varied(values, random) if number and values.size > _FEWEST_TO_VARY else values
-        values = domain.low + np.abs(values) if math.isfinite(domain.low) else values
+        values = _draw_floats(shape, domain, number, random)
     else:
-        limits = np.iinfo(dtype.name)
-        # A byte is a pixel, and takes its whole range.
-        reach = limits.max if dtype.itemsize == 1 else _USUAL_INTEGERS
-        low = max(math.ceil(domain.low) if math.isfinite(domain.low) else -reach, limits.min)
-        values = random.integers(low, min(int(domain.high) if is_bounded else reach, limits.max), shape, endpoint=True)
+        values = _draw_integers(shape, dtype, domain, random)
     return np.asarray(values).astype(dtype)
 
 
-def _varied(values: Array, random: np.random.Generator) -> Array:
-    """Large draws all have the same statistics, and would all look alike to a model that pools them."""
-    channels = values.shape[:2] + (1,) * (values.ndim - 2) if values.ndim > 2 else ()
-    return np.asarray(
-        values * random.uniform(0.6, 1.4) + random.uniform(-0.3, 0.3) + random.uniform(-0.3, 0.3, channels)
-    )
+def _is_mask(name: str, shape: tuple[int, ...], domain: Domain) -> bool:
+    if not shape or shape[-1] <= 1:
+        return False
+    if re.search(r"mask(s|\b|_)", name.lower()):
+        return True
+    return domain.is_flag and not math.isfinite(domain.high)
 
 
-def _mask(shape: tuple[int, ...], marks_padding: bool, random: np.random.Generator) -> Array:
-    """Each row keeps a leading part, of at least half. Some row, if not each, has padding."""
+def _draw_mask(shape: tuple[int, ...], marks_padding: bool, random: np.random.Generator) -> Array:
+    """Draw an attention mask. Each row keeps at least its first half, and the last row always has some padding."""
     length = shape[-1]
     kept = random.integers((length + 1) // 2, length, (*shape[:-1], 1), endpoint=True)
     kept.flat[-1] = min(kept.flat[-1], length - 1)
-    return np.asarray((np.arange(length) < kept) != marks_padding)
+    is_kept = np.arange(length) < kept
+    return np.asarray(~is_kept if marks_padding else is_kept)
+
+
+def _draw_floats(shape: tuple[int, ...], domain: Domain, number: int, random: np.random.Generator) -> Array:
+    if math.isfinite(domain.high):
+        return random.uniform(domain.low, domain.high, shape)
+    values: Array = random.standard_normal(shape, np.float32)
+    if number > 0 and values.size > _LARGE_INPUT:
+        values = _vary_statistics(values, random)
+    if math.isfinite(domain.low):
+        values = domain.low + np.abs(values)
+    return values
+
+
+def _vary_statistics(values: Array, random: np.random.Generator) -> Array:
+    """Apply a random scale and offset, and an offset for each channel.
+
+    Without this, large draws all have the same statistics, and they all look alike to a model that pools them.
+    """
+    channel_shape = values.shape[:2] + (1,) * (values.ndim - 2) if values.ndim > 2 else ()
+    scale = random.uniform(0.6, 1.4)
+    offset = random.uniform(-0.3, 0.3)
+    channel_offsets = random.uniform(-0.3, 0.3, channel_shape)
+    return np.asarray(values * scale + offset + channel_offsets)
+
+
+def _draw_integers(shape: tuple[int, ...], dtype: np.dtype, domain: Domain, random: np.random.Generator) -> Array:
+    limits = np.iinfo(dtype.name)
+    # A byte is taken to be a pixel, so it gets its whole range.
+    bound = limits.max if dtype.itemsize == 1 else _DEFAULT_INTEGER_BOUND
+    low = math.ceil(domain.low) if math.isfinite(domain.low) else -bound
+    high = int(domain.high) if math.isfinite(domain.high) else bound
+    return random.integers(max(low, limits.min), min(high, limits.max), shape, endpoint=True)

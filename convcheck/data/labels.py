@@ -1,4 +1,4 @@
-"""Label files as people save them: `name label` lines, or a table with any usual delimiter."""
+"""Reading label files: `name label` lines, or a table with any common delimiter."""
 
 import csv
 import re
@@ -10,19 +10,24 @@ from convcheck.errors import UsageError, counted, listing
 from convcheck.files import read_text, require_readable
 
 _DELIMITERS = "\t;,|"
-_LABEL_TITLES = re.compile(r"label|class|target|category", re.IGNORECASE)
+_LABEL_HEADING = re.compile(r"label|class|target|category", re.IGNORECASE)
 _LOOKS_LIKE_AN_IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm)\b", re.IGNORECASE)
 _NUMBER = re.compile(r"\+?\d{1,18}([.,]\d*)?(e\+?0?\d)?", re.IGNORECASE | re.ASCII)
 
 
 def read_labels(path: Path, images: Sequence[str]) -> tuple[list[int], list[str]]:
-    """The class of each of `images`, which are relative paths, and the classes' names if the file gave names."""
+    """Read the class index of each of `images`, which are relative paths.
+
+    Also return the classes' names in index order, if the file gives names and not numbers.
+    """
     require_readable(path, "label file")
     found: dict[int, tuple[str, int]] = {}
-    for number, image, label in _rows(path, _Index(images)):
-        earlier, line = found.setdefault(image, (label, number))
-        if earlier != label:
-            raise UsageError(f"{path}, line {number}: {images[image]} has another label on line {line}. Keep one.")
+    for line_number, image, label in _read_rows(path, _ImageIndex(images)):
+        first_label, first_line = found.setdefault(image, (label, line_number))
+        if first_label != label:
+            raise UsageError(
+                f"{path}, line {line_number}: {images[image]} has another label on line {first_line}. Keep one."
+            )
     if unlabelled := [name for position, name in enumerate(images) if position not in found]:
         raise UsageError(
             f"{path} has no label for {counted(len(unlabelled), 'image')}: {listing(unlabelled, 3)}. "
@@ -32,90 +37,138 @@ def read_labels(path: Path, images: Sequence[str]) -> tuple[list[int], list[str]
     if all(label.isdecimal() for label in labels):
         return [int(label) for label in labels], []
     has_numbers = any(label.isdecimal() for label in labels)
-    for label, number in found.values():
+    for label, line_number in found.values():
         if not label.isdecimal() and (has_numbers or not label[0].isalpha()):
             raise UsageError(
-                f"{path}, line {number}: the label '{label}' is not a class index. Write a whole number from 0."
+                f"{path}, line {line_number}: the label '{label}' is not a class index. Write a whole number from 0."
             )
     classes = {name: index for index, name in enumerate(sorted(set(labels)))}
     return [classes[label] for label in labels], list(classes)
 
 
-class _Index:
-    """Finds an image by its path, its name or its stem, in any case, unless that is ambiguous."""
+class _ImageIndex:
+    """A lookup of images by path, name or stem. It ignores case, and finds nothing for an ambiguous key."""
 
     def __init__(self, images: Sequence[str]) -> None:
         self._exact = {name: position for position, name in enumerate(images)}
-        self._loose: dict[str, int | None] = {}
+        self._inexact: dict[str, int | None] = {}
         for position, name in enumerate(images):
-            path = PurePosixPath(_folded(name))
+            path = PurePosixPath(_casefold(name))
             for key in {str(path), path.name, path.stem, str(path.with_suffix(""))}:
-                self._loose[key] = None if key in self._loose else position
+                self._inexact[key] = None if key in self._inexact else position
 
     def find(self, text: str) -> int | None:
+        """Get the position of the image that `text` names. Leading folders are dropped until a key matches."""
         if text in self._exact:
             return self._exact[text]
-        parts = _folded(text).replace("\\", "/").split("/")
-        tails = (self._loose.get("/".join(parts[start:])) for start in range(len(parts)))
-        return next((position for position in tails if position is not None), None)
+        parts = _casefold(text).replace("\\", "/").split("/")
+        for start in range(len(parts)):
+            position = self._inexact.get("/".join(parts[start:]))
+            if position is not None:
+                return position
+        return None
 
 
-def _folded(text: str) -> str:
+def _casefold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _rows(path: Path, index: _Index) -> Iterator[tuple[int, int, str]]:
-    """Each row's line number, image and label. Whatever precedes the first row is a title or the header."""
-    header, begun = "", False
-    for number, line in enumerate(read_text(path, "label file").split("\n"), start=1):
+def _read_rows(path: Path, index: _ImageIndex) -> Iterator[tuple[int, int, str]]:
+    """Yield each row's line number, image and label. The last line before the first row is taken as the header."""
+    header = ""
+    has_rows = False
+    for line_number, line in enumerate(read_text(path, "label file").split("\n"), start=1):
         if not line.strip(f'{_DELIMITERS} "\xa0\x1a'):
             continue
-        parsed = next(filter(None, (_parse(cells, titles, index) for cells, titles in _readings(line, header))), None)
-        if parsed is None and (line.lstrip().startswith("#") or not (begun or _LOOKS_LIKE_AN_IMAGE.search(line))):
-            header = header if begun else line
+        row = _parse_line(line, header, index)
+        if row is None:
+            if not has_rows and (_is_comment(line) or not _LOOKS_LIKE_AN_IMAGE.search(line)):
+                header = line
+            elif not _is_comment(line):
+                raise _bad_line(path, line_number, line, "names no image of the folder")
             continue
-        if parsed is None or not parsed[1]:
-            fault = "names no image of the folder" if parsed is None else "does not hold exactly one label"
-            raise UsageError(
-                f"{path}, line {number}: '{line.strip()[:80]}' {fault}. "
-                "Write `name label`, or give the table a header with a column `label`."
-            )
-        begun = True
-        yield number, parsed[0], _plain(parsed[1])
+        image, label = row
+        if not label:
+            raise _bad_line(path, line_number, line, "does not hold exactly one label")
+        has_rows = True
+        yield line_number, image, _normalize_label(label)
 
 
-def _plain(label: str) -> str:
-    """`2` for the `2.0` of a spreadsheet and the `2.0e+00` of NumPy."""
-    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
-    return str(int(number)) if number is not None and number.is_integer() else label
+def _bad_line(path: Path, line_number: int, line: str, problem: str) -> UsageError:
+    return UsageError(
+        f"{path}, line {line_number}: '{line.strip()[:80]}' {problem}. "
+        "Write `name label`, or give the table a header with a column `label`."
+    )
 
 
-def _readings(line: str, header: str) -> Iterator[tuple[list[str], list[str]]]:
-    """The ways to cut the line into cells, each with the header cut the same way."""
-
-    def clean(cells: Sequence[str]) -> list[str]:
-        return [cell.strip().strip("\"'“”").strip() for cell in cells]
-
-    for delimiter in (delimiter for delimiter in _DELIMITERS if delimiter in line):
-        cells, titles = (
-            next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), []) for text in (line, header)
-        )
-        yield clean(cells), clean(titles)
-    if not line.lstrip().startswith("#"):
-        yield clean(line.strip().rsplit(None, 1)), []  # A name may hold spaces, and so may a class.
-        yield clean(line.strip().split(None, 1)), []
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
 
 
-def _parse(cells: list[str], titles: list[str], index: _Index) -> tuple[int, str] | None:
-    """The image, and its label or "" if that cannot be told."""
-    columns = [column for column, title in enumerate(titles[: len(cells)]) if _LABEL_TITLES.search(title)]
-    # A label such as 3 could also be the name of 3.png, so a cell with a suffix comes first.
-    order = sorted(range(len(cells)), key=lambda c: (not _LOOKS_LIKE_AN_IMAGE.search(cells[c]), c in columns))
-    for column in order[: 1 if cells and _LOOKS_LIKE_AN_IMAGE.search(cells[order[0]]) else None]:
-        if (image := index.find(cells[column])) is not None and not cells[0].startswith("#"):
-            others = [cell for c, cell in enumerate(cells) if c != column and cell]
-            titled = [cells[c] for c in columns if c != column]
-            labels = titled or others
-            numeric = [label for label in titled if _plain(label).isdecimal()]
-            return image, labels[0] if len(labels) == 1 else numeric[0] if len(numeric) == 1 else ""
+def _normalize_label(label: str) -> str:
+    """Turn a whole number such as a spreadsheet's `2.0` or NumPy's `2.0e+00` into `2`."""
+    if not _NUMBER.fullmatch(label):
+        return label
+    number = float(label.replace(",", "."))
+    return str(int(number)) if number.is_integer() else label
+
+
+def _parse_line(line: str, header: str, index: _ImageIndex) -> tuple[int, str] | None:
+    """Parse the line with the first way of splitting it that finds an image."""
+    for cells, headings in _possible_splits(line, header):
+        row = _parse_cells(cells, headings, index)
+        if row is not None:
+            return row
     return None
+
+
+def _possible_splits(line: str, header: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield each way to split the line into cells, together with the header split the same way."""
+    for delimiter in _DELIMITERS:
+        if delimiter in line:
+            yield _split_csv(line, delimiter), _split_csv(header, delimiter)
+    if not _is_comment(line):
+        # The image's name may hold spaces, or the class's name may.
+        yield _unquote(line.strip().rsplit(None, 1)), []
+        yield _unquote(line.strip().split(None, 1)), []
+
+
+def _split_csv(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return _unquote(next(reader, []))
+
+
+def _unquote(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().strip("\"'“”").strip() for cell in cells]
+
+
+def _parse_cells(cells: list[str], headings: list[str], index: _ImageIndex) -> tuple[int, str] | None:
+    """Return the image that the cells name and its label, or None if they name no image."""
+    if not cells or cells[0].startswith("#"):
+        return None
+    label_columns = [column for column, heading in enumerate(headings[: len(cells)]) if _LABEL_HEADING.search(heading)]
+    for column in _possible_image_columns(cells, label_columns):
+        image = index.find(cells[column])
+        if image is not None:
+            return image, _choose_label(cells, column, label_columns)
+    return None
+
+
+def _possible_image_columns(cells: list[str], label_columns: list[int]) -> list[int]:
+    """List the columns that may name the image. Those with a label heading come last."""
+    columns = sorted(range(len(cells)), key=lambda column: column in label_columns)
+    # A label such as 3 could also be the stem of 3.png, so a cell with an image suffix rules out the others.
+    for column in columns:
+        if _LOOKS_LIKE_AN_IMAGE.search(cells[column]):
+            return [column]
+    return columns
+
+
+def _choose_label(cells: list[str], image_column: int, label_columns: list[int]) -> str:
+    """Choose the cell that holds the label. Return "" if there is none, or if it is ambiguous."""
+    headed = [cells[column] for column in label_columns if column != image_column]
+    candidates = headed or [cell for column, cell in enumerate(cells) if column != image_column and cell]
+    if len(candidates) == 1:
+        return candidates[0]
+    numbers = [label for label in headed if _normalize_label(label).isdecimal()]
+    return numbers[0] if len(numbers) == 1 else ""

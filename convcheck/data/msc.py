@@ -1,4 +1,4 @@
-"""The folders in which TVM's MSC kept its samples and their outputs."""
+"""Reading the folders in which TVM's MSC saved samples and their outputs."""
 
 import math
 from collections.abc import Iterator
@@ -29,29 +29,28 @@ class _Info(pydantic.BaseModel):
 
 
 def read_msc(path: Path, fitter: Fitter) -> Dataset:
-    """`path` is the folder's info file."""
-    info, folder = read_model(path, _Info), path.parent
+    """Read an MSC folder as a dataset. `path` is the folder's info file."""
+    info = read_model(path, _Info)
+    folder = path.parent
 
     def samples() -> Iterator[Sample]:
         for number in range(info.num_datas):
-            inputs, outputs = (
-                {name: _read(folder, name, entry, number) for name, entry in entries.items()}
-                for entries in (info.inputs, info.outputs)
-            )
-            yield fitter.stored(inputs, f"{folder}[{number}]", outputs or None)
+            inputs = {name: _read_array(folder, name, entry, number) for name, entry in info.inputs.items()}
+            outputs = {name: _read_array(folder, name, entry, number) for name, entry in info.outputs.items()}
+            yield fitter.stored_sample(inputs, f"{folder}[{number}]", outputs or None)
 
     stored_in = folder if info.outputs else None
     return Dataset(samples, f"{folder} (TVM MSC)", info.num_datas, notes=fitter.notes, stored_in=stored_in)
 
 
-def _read(folder: Path, name: str, entry: _Entry, number: int) -> Array:
+def _read_array(folder: Path, name: str, entry: _Entry, number: int) -> Array:
     file = inside(folder, f"{entry.save_name or name}/batch_{number}.bin")
     if not file.is_file():
         raise UsageError(f"{file}, '{name}' of sample {number}, is missing. Restore it, or lower num_datas.")
-    wanted = math.prod(entry.shape) * np.dtype(entry.dtype).itemsize
-    if file.stat().st_size != wanted:
+    expected_size = math.prod(entry.shape) * np.dtype(entry.dtype).itemsize
+    if file.stat().st_size != expected_size:
         raise UsageError(
             f"{file}, '{name}' of sample {number}, has {file.stat().st_size:,} bytes; {entry.dtype} of shape "
-            f"{show_shape(entry.shape)} takes {wanted:,}. Save it again."
+            f"{show_shape(entry.shape)} takes {expected_size:,}. Save it again."
         )
     return np.fromfile(file, entry.dtype).reshape(entry.shape)

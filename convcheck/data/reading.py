@@ -1,7 +1,6 @@
-"""From `data`, in any of its forms, to a dataset."""
+"""Turning the `data` argument, in any of its forms, into a dataset."""
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,148 +27,202 @@ class Data:
     """What the user gave as data."""
 
     given: Any
+    """A path, `file.py:function`, arrays, or an iterable of samples."""
     images: Images = field(default_factory=Images)
     has_image_flags: bool = False
-    """Whether any of `images` was given for this run, and not by a config that serves other runs too."""
+    """Whether any option in `images` was given for this run. Options from a config file do not count."""
     expected: Path | None = None
-    """Polygraphy's outputs."""
+    """`--expected`: a file of Polygraphy's outputs."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """What the data is read for."""
+    """The model's inputs and the batch size that the data must fit."""
 
     fitter: Fitter
     batching: Batching
     likely_input: Callable[[], TensorSpec]
-    """The first input with a shape, which may take a search to find."""
+    """Returns the model's first input with a shape. If the model declares none, this searches for one that runs."""
 
 
 Reader = Callable[[Target], Dataset]
+"""A function that opens the data, once the model's inputs are known."""
 
 
 def reader_of(data: Data) -> Reader:
-    """Tell the data's form, and refuse what can be refused before the model is loaded."""
+    """Detect the form of the data, and return its reader. Raise any error that can be found without the model."""
     given = data.given
-    if isinstance(given, str | os.PathLike) and split_reference(os.fspath(given)) is None:
-        return _reader_of_path(Path(given), data)
-    _refuse_unused(data)
-    if isinstance(given, str | os.PathLike) and (reference := split_reference(label := os.fspath(given))):
-        require_readable(reference[0], "data")
-        return lambda target: _from_items(_yielded(*reference), label, target)
+    if isinstance(given, str | os.PathLike):
+        label = os.fspath(given)
+        function = split_reference(label)
+        if function is None:
+            return _reader_of_path(Path(given), data)
+        _reject_unused_options(data)
+        file, function_name = function
+        require_readable(file, "data")
+        return lambda target: _from_items(_call_data_function(file, function_name), label, target)
+    _reject_unused_options(data)
     if not is_array(given) and not isinstance(given, Iterable):
         raise UsageError(f"data cannot be a {type(given).__name__}. Give a path, arrays, or an iterable of samples.")
     return lambda target: _from_items(given, "data", target)
 
 
-def _refuse_unused(data: Data, images_apply: bool = False) -> None:
+def _reject_unused_options(data: Data, is_images: bool = False) -> None:
     if data.expected is not None:
-        raise UsageError("--expected goes with Polygraphy's inputs as --data. Leave it out.")
-    if data.has_image_flags and not images_apply:
+        raise UsageError("--expected needs Polygraphy's inputs as --data. Leave it out.")
+    if data.has_image_flags and not is_images:
         raise UsageError("--labels and the options for images need a folder of images as --data. Leave them out.")
 
 
 def _reader_of_path(path: Path, data: Data) -> Reader:
     require_readable(path, "data")
-    pair = polygraphy.find_pair(path) if path.is_dir() else None
-    if pair is not None or polygraphy.kind_of(path) == "inputs":
-        inputs, outputs = pair or (path, polygraphy.outputs_beside(path))
-        return lambda target: polygraphy.read_polygraphy(inputs, data.expected or outputs, target.fitter)
-    if polygraphy.kind_of(path) == "outputs":
-        raise UsageError(f"data {path} holds Polygraphy's outputs. Give its inputs as --data, and this as --expected.")
-    for name in (recorded.MANIFEST, *msc.INFO_NAMES):
-        if (index := path / name if path.is_dir() else path).name == name and index.is_file():
-            _refuse_unused(data)
-            read = recorded.read_recorded if name == recorded.MANIFEST else msc.read_msc
-            return lambda target: read(index, target.fitter)
-    files = sorted(filter(_holds_arrays, path.iterdir()), key=_natural) if path.is_dir() else [path]
+    if reader := _polygraphy_reader(path, data) or _indexed_folder_reader(path, data):
+        return reader
+    files = sorted(filter(_holds_arrays, path.iterdir()), key=_natural_order) if path.is_dir() else [path]
     if path.is_dir() and (data.has_image_flags or not files) and images.holds_images(path):
-        _refuse_unused(data, images_apply=True)
-        return lambda t: images.read_images(path, data.images, t.likely_input(), t.fitter, t.batching)
+        _reject_unused_options(data, is_images=True)
+        return lambda target: images.read_images(
+            path, data.images, target.likely_input(), target.fitter, target.batching
+        )
     if not files:
         raise UsageError(
             f"data {path} holds no samples. Give a folder of images or of {listing(SUFFIXES)} files, or one that "
             "convcheck record, Polygraphy or TVM MSC wrote."
         )
-    _refuse_unused(data)
-    with open_table(files[0]):
+    _reject_unused_options(data)
+    with open_table(files[0]):  # This raises now if the file is damaged.
         return lambda target: _from_files(path, files, target)
+
+
+def _polygraphy_reader(path: Path, data: Data) -> Reader | None:
+    """Return a reader if `path` is Polygraphy's file of inputs, or a folder that holds one."""
+    kind = polygraphy.kind_of(path)
+    if kind == "outputs":
+        raise UsageError(f"data {path} holds Polygraphy's outputs. Give its inputs as --data, and this as --expected.")
+    if kind == "inputs":
+        inputs = path
+        outputs = polygraphy.outputs_beside(path)
+    elif path.is_dir() and (pair := polygraphy.find_pair(path)):
+        inputs, outputs = pair
+    else:
+        return None
+    return lambda target: polygraphy.read_polygraphy(inputs, data.expected or outputs, target.fitter)
+
+
+def _indexed_folder_reader(path: Path, data: Data) -> Reader | None:
+    """Return a reader if `path` is a recorded dataset or a TVM MSC folder, or the JSON index of one."""
+    for name in (recorded.MANIFEST, *msc.INFO_NAMES):
+        index = path / name if path.is_dir() else path
+        if index.name == name and index.is_file():
+            _reject_unused_options(data)
+            read = recorded.read_recorded if name == recorded.MANIFEST else msc.read_msc
+            return lambda target: read(index, target.fitter)
+    return None
 
 
 def _holds_arrays(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
 
 
-def _natural(path: Path) -> list[str | int]:
-    """So that 2.npy comes before 10.npy."""
-    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", path.name))]
+def _natural_order(path: Path) -> list[str | int]:
+    """Make a sort key that puts 2.npy before 10.npy."""
+    parts = re.split(r"(\d+)", path.name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
 def _from_files(path: Path, files: list[Path], target: Target) -> Dataset:
+    """Read `files`, which are the array files in the folder `path`, or just the file `path`."""
     fitter = target.fitter
-    # x.npy beside mask.npy or labels.npy are the columns of one table, not samples in a row.
-    are_columns = path.is_dir() and all(f.suffix == ".npy" and f.stem in (*fitter.specs, LABELS) for f in files)
+    # Files such as x.npy, mask.npy and labels.npy are the columns of one table, not one sample each.
+    column_names = (*fitter.specs, LABELS)
+    are_columns = path.is_dir() and all(file.suffix == ".npy" and file.stem in column_names for file in files)
 
     def tables() -> Iterator[Batches]:
-        for group in [files] if are_columns else ([file] for file in files):
+        if are_columns:
             with contextlib.ExitStack() as stack:
-                opened: list[Any] = [stack.enter_context(open_table(file)) for file in group]
-                table = {f.stem: t[0] for f, t in zip(group, opened, strict=True)} if are_columns else opened[0]
-                yield Batches(table, str(path if are_columns else group[0]), fitter, target.batching)
+                opened: dict[str, Any] = {file.stem: stack.enter_context(open_table(file)) for file in files}
+                columns = {name: table[0] for name, table in opened.items()}
+                yield Batches(columns, str(path), fitter, target.batching)
+            return
+        for file in files:
+            with open_table(file) as table:
+                yield Batches(table, str(file), fitter, target.batching)
 
-    if path.is_dir() and (others := [e.name for e in sorted(path.iterdir()) if not _holds_arrays(e)]):
-        fitter.notes[f"skipped {counted(len(others), 'file')} that hold no arrays: {listing(others, 3)}"] = None
+    def samples() -> Iterator[Sample]:
+        for batches in tables():
+            yield from batches
+
+    if path.is_dir():
+        skipped = [entry.name for entry in sorted(path.iterdir()) if not _holds_arrays(entry)]
+        if skipped:
+            fitter.add_note(f"skipped {counted(len(skipped), 'file')} that hold no arrays: {listing(skipped, 3)}")
     size = next(tables()).count if are_columns or len(files) == 1 else None
-    return Dataset(lambda: (sample for batches in tables() for sample in batches), str(path), size, notes=fitter.notes)
+    return Dataset(samples, str(path), size, notes=fitter.notes)
 
 
-def _yielded(path: Path, name: str) -> Any:
-    """What a user's function gives, with its exceptions pointing into the user's file."""
-    made = call_user_code(load_object(path, name), path)
-    if _is_one_sample(made):
-        return made
-    items = call_user_code(lambda: iter(made), path)
-    return itertools.takewhile(
-        lambda item: item is not _END, (call_user_code(lambda: next(items, _END), path) for _ in itertools.count())
-    )
+def _call_data_function(path: Path, name: str) -> Any:
+    """Call the user's function, and return its sample or an iterator over its samples.
+
+    An exception in the function, also during iteration, is reported with its line in the user's file.
+    """
+    result = call_user_code(load_object(path, name), path)
+    if _is_one_sample(result):
+        return result
+    iterator = call_user_code(lambda: iter(result), path)
+
+    def items() -> Iterator[Any]:
+        while True:
+            item = call_user_code(lambda: next(iterator, _END), path)
+            if item is _END:
+                return
+            yield item
+
+    return items()
 
 
 def _is_one_sample(data: object) -> bool:
-    is_tuple = isinstance(data, tuple) and all(is_array(item) or isinstance(item, int | float) for item in data)
-    return is_array(data) or isinstance(data, Mapping) or is_tuple
+    if is_array(data) or isinstance(data, Mapping):
+        return True
+    return isinstance(data, tuple) and all(is_array(item) or isinstance(item, int | float) for item in data)
 
 
 def _from_items(data: Any, label: str, target: Target) -> Dataset:
-    fitter, whole = target.fitter, Batching(target.batching.size, default=None)
-    description = label if label != "data" else "given by the caller"
+    """Read one sample in memory, or an iterable of them. Only a fixed batch or `--batch-size` splits a sample."""
+    fitter = target.fitter
+    batching = Batching(target.batching.size, default=None)
+    description = "given by the caller" if label == "data" else label
     if _is_one_sample(data):
-        batches = Batches(_table(data, label), label, fitter, whole)
+        batches = Batches(_to_table(data, label), label, fitter, batching)
         return Dataset(batches.__iter__, description, batches.count, notes=fitter.notes)
 
     def samples() -> Iterator[Sample]:
         for number, item in enumerate(data):
-            yield from Batches(_table(item, where := f"{label}[{number}]"), where, fitter, whole)
+            where = f"{label}[{number}]"
+            yield from Batches(_to_table(item, where), where, fitter, batching)
 
     return Dataset(samples, description, repeatable=isinstance(data, list | tuple), notes=fitter.notes)
 
 
-def _table(item: Any, where: str) -> Table:
-    """Loaders give `(inputs, labels)`, where the inputs may themselves be a dict or a tuple."""
+def _to_table(item: Any, where: str) -> Table:
+    """Convert one sample to a table."""
     parts = list(item) if isinstance(item, tuple | list) else [item]
-    if len(parts) == 2 and isinstance(parts[0], Mapping):
-        parts = [{**parts[0], LABELS: parts[1]}]
-    elif len(parts) == 2 and isinstance(parts[0], tuple | list) and all(map(is_array, parts[0])):
-        parts = [*parts[0], parts[1]]
+    if len(parts) == 2:
+        # Data loaders yield `(inputs, labels)`, where the inputs may themselves be a dict or a tuple.
+        inputs, labels = parts
+        if isinstance(inputs, Mapping):
+            parts = [{**inputs, LABELS: labels}]
+        elif isinstance(inputs, tuple | list) and all(map(is_array, inputs)):
+            parts = [*inputs, labels]
     try:
         if len(parts) == 1 and isinstance(parts[0], Mapping):
-            return {str(name): _column(value) for name, value in parts[0].items()}
-        return [_column(value) for value in parts]
+            return {str(name): _to_column(value) for name, value in parts[0].items()}
+        return [_to_column(value) for value in parts]
     except (ValueError, TypeError) as error:
         raise UsageError(
             f"{where} is not made of arrays ({brief(error)}). Give an array, or a tuple or dict of them."
         ) from error
 
 
-def _column(value: Any) -> Column:
-    """A copy, because a generator may fill the same buffer for each sample, and some samples are kept a while."""
+def _to_column(value: Any) -> Column:
+    """Copy the value into a column. A generator may refill the same buffer while an earlier sample is still in use."""
     return Column.of(to_array(value).copy())

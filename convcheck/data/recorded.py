@@ -30,6 +30,8 @@ class _Header(pydantic.BaseModel):
 
 
 class Manifest(_Header):
+    """The contents of `convcheck-dataset.json`."""
+
     model: str
     fingerprint: str | None
     reference: str
@@ -39,7 +41,8 @@ class Manifest(_Header):
 
 
 def read_manifest(path: Path) -> Manifest:
-    if (version := read_model(path, _Header).version) > VERSION:
+    version = read_model(path, _Header).version
+    if version > VERSION:
         raise UsageError(
             f"{path} has format version {version}, and this convcheck reads up to {VERSION}. Upgrade convcheck."
         )
@@ -49,13 +52,18 @@ def read_manifest(path: Path) -> Manifest:
 def write_recorded(
     out: Path, samples: Iterable[Sample], model: str, fingerprint: str | None, reference: str, versions: dict[str, str]
 ) -> int:
-    """Gives the number of samples. An earlier recording stays whole until the new one is."""
+    """Write the samples to `out` as a recorded dataset, and return their number.
+
+    An earlier recording in `out` is removed only after the new one is complete.
+    """
     earlier = read_manifest(out / MANIFEST) if (out / MANIFEST).exists() else None
-    folder, count = make_folder(out / f"samples-{uuid.uuid4().hex[:12]}"), 0
+    folder = make_folder(out / f"samples-{uuid.uuid4().hex[:12]}")
+    count = 0
     try:
         for sample in samples:
-            count += 1
-            _file(folder, count - 1).write_bytes(_encode(sample))
+            file = _sample_file(folder, count)
+            count += 1  # Count it first, so that a failed write is removed too.
+            file.write_bytes(_encode(sample))
         os.sync()  # The manifest must not reach the disk ahead of the samples.
         manifest = Manifest(
             format="convcheck-dataset",
@@ -69,22 +77,22 @@ def write_recorded(
         )
         write_whole(out / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
     except BaseException as error:
-        _remove(folder, count)
+        _remove_samples(folder, count)
         if isinstance(error, OSError):
             raise UsageError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
         raise
     if earlier is not None and not (out / earlier.folder).is_symlink():
-        _remove(out / earlier.folder, earlier.samples)
+        _remove_samples(out / earlier.folder, earlier.samples)
     return count
 
 
 def read_recorded(path: Path, fitter: Fitter) -> Dataset:
-    """`path` is the manifest."""
+    """Read a recorded dataset. `path` is its manifest."""
     manifest = read_manifest(path)
     folder = inside(path.parent, manifest.folder)
 
     def samples() -> Iterator[Sample]:
-        return (_decode(_file(folder, number), number, fitter) for number in range(manifest.samples))
+        return (_decode(_sample_file(folder, number), number, fitter) for number in range(manifest.samples))
 
     description = f"{path.parent} (recorded from {manifest.model}, by {manifest.reference})"
     return Dataset(
@@ -97,14 +105,14 @@ def read_recorded(path: Path, fitter: Fitter) -> Dataset:
     )
 
 
-def _file(folder: Path, number: int) -> Path:
+def _sample_file(folder: Path, number: int) -> Path:
     return folder / f"{number:06}.safetensors"
 
 
-def _remove(folder: Path, count: int) -> None:
-    """Only the files that a recording wrote, and the folder only if that empties it."""
+def _remove_samples(folder: Path, count: int) -> None:
+    """Delete the files that a recording wrote, and then the folder if it is empty."""
     for number in range(count):
-        _file(folder, number).unlink(missing_ok=True)
+        _sample_file(folder, number).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
 
@@ -112,34 +120,38 @@ def _remove(folder: Path, count: int) -> None:
 def _checksum(arrays: Tensors) -> str:
     crc = 0
     for key in sorted(arrays):
-        crc = zlib.crc32(f"{key}{arrays[key].shape}{arrays[key].dtype}".encode() + arrays[key].tobytes(), crc)
+        array = arrays[key]
+        crc = zlib.crc32(f"{key}{array.shape}{array.dtype}".encode() + array.tobytes(), crc)
     return f"{crc:08x}"
 
 
 def _encode(sample: Sample) -> bytes:
     arrays = {f"input/{name}": array for name, array in sample.inputs.items()}
     arrays |= {f"output/{name}": array for name, array in (sample.expected or {}).items()}
-    arrays |= {} if sample.labels is None else {"labels": sample.labels}
+    if sample.labels is not None:
+        arrays["labels"] = sample.labels
     arrays = {key: np.asarray(array, array.dtype.newbyteorder("="), order="C") for key, array in arrays.items()}
-    return safetensors.numpy.save(
-        arrays, {"name": sample.name, "order": json.dumps(list(arrays)), "crc32": _checksum(arrays)}
-    )
+    metadata = {"name": sample.name, "order": json.dumps(list(arrays)), "crc32": _checksum(arrays)}
+    return safetensors.numpy.save(arrays, metadata)
 
 
 def _decode(file: Path, number: int, fitter: Fitter) -> Sample:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            notes = stored.metadata() or {}
-            arrays = {key: stored.get_tensor(key) for key in json.loads(notes["order"])}
-        if _checksum(arrays) != notes["crc32"]:
+            metadata = stored.metadata() or {}
+            arrays = {key: stored.get_tensor(key) for key in json.loads(metadata["order"])}
+        if _checksum(arrays) != metadata["crc32"]:
             raise ValueError("its checksum is wrong")
-        name = notes["name"]
+        name = metadata["name"]
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{file}, sample {number}, is missing or damaged ({brief(error)}). Record it again."
         ) from error
-    inputs, outputs = (
-        {key.removeprefix(kind): array for key, array in arrays.items() if key.startswith(kind)}
-        for kind in ("input/", "output/")
-    )
-    return fitter.stored(inputs, name, outputs, arrays.get("labels"))
+    inputs = _with_prefix(arrays, "input/")
+    outputs = _with_prefix(arrays, "output/")
+    return fitter.stored_sample(inputs, name, outputs, arrays.get("labels"))
+
+
+def _with_prefix(arrays: Tensors, prefix: str) -> Tensors:
+    """Select the arrays whose names start with `prefix`, and drop it from their names."""
+    return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""Samples, and a stream of them."""
+"""The types for one sample and for a dataset."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,27 +13,30 @@ class Sample:
 
     inputs: Tensors
     name: str
-    """Where to find it again, such as `val.npz[16:24]`."""
+    """Where the sample came from, such as `val.npz[16:24]`."""
     labels: Array | None = None
     expected: Tensors | None = None
-    """Outputs that were stored with it."""
+    """The reference outputs that were stored with the sample."""
     is_slice: bool = False
-    """Whether it is one of several that were cut from the rows of an array."""
+    """Whether the sample is one of several that were cut from the rows of an array."""
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A stream of samples, and what is known about it."""
+
     samples: Callable[[], Iterator[Sample]]
     """Starts a pass over the samples."""
     description: str
     size: int | None = None
+    """The number of samples, if it is known before they are read."""
     repeatable: bool = True
     """Whether a second pass would give the same samples."""
     notes: dict[str, None] = field(default_factory=dict)
-    """An ordered set, which reading may add to."""
+    """Notes for the report, as an ordered set. Reading the samples may add more."""
     stored_in: Path | None = None
-    """Where its samples' expected outputs come from, if they have any."""
+    """Where the samples' expected outputs come from, if they have any."""
     is_ours: bool = False
-    """Whether reading it runs no code of the user's."""
+    """Whether the samples can be read without running any of the user's code."""
     fingerprint: str | None = None
-    """That of the model which gave those outputs."""
+    """The fingerprint of the model that produced the expected outputs."""

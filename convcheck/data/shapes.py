@@ -1,4 +1,4 @@
-"""`--input`, and the shapes to try where the user gave none."""
+"""Parsing `--input`, and choosing input shapes to try where the user gave none."""
 
 import contextlib
 import dataclasses
@@ -8,157 +8,198 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from convcheck.errors import UsageError, listing, suggestion
+from convcheck.errors import UsageError, counted, listing, suggestion
 from convcheck.plugins import Description
-from convcheck.tensors import TensorSpec, show_shape, specs_of
+from convcheck.tensors import Dim, TensorSpec, show_shape, specs_of
 
 Specs = tuple[TensorSpec, ...]
 
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64", "float": "float32"}
 _DEFAULT_BATCH = 2
-# Sizes for the other dynamic dimensions, as (length of a sequence, side of an image).
+# The sizes to try for the other dynamic dimensions, as (length of a sequence, side of an image).
 _SIZES = ((16, 64), (128, 224), (32, 32), (8, 256), (1024, 28), (16000, 640), (2, 2))
+_MAX_DTYPE_COMBINATIONS = 27
 
 
 def parse_input(text: str) -> TensorSpec:
-    """`[NAME:]1x3x224x224[:DTYPE]`, read from the right because names may hold colons. No name gives ""."""
+    """Parse `[NAME:]1x3x224x224[:DTYPE]`, from the right because names may hold colons. A missing name becomes ""."""
     parts = text.split(":")
-    dtype = (
-        _dtype(parts.pop(), text)
-        if len(parts) > 1 and _shape(parts[-1]) is None and _shape(parts[-2]) is not None
-        else None
-    )
-    shape = _shape(parts.pop())
+    dtype = None
+    if len(parts) > 1 and _parse_shape(parts[-1]) is None and _parse_shape(parts[-2]) is not None:
+        dtype = _parse_dtype(parts.pop(), text)
+    shape = _parse_shape(parts.pop())
     if shape is None:
         raise UsageError(f"--input '{text}' has no shape of positive sizes. Write [NAME:]1x3x224x224[:DTYPE].")
     return TensorSpec(":".join(parts), shape, dtype)
 
 
-def _shape(text: str) -> tuple[int, ...] | None:
+def _parse_shape(text: str) -> tuple[int, ...] | None:
     if text == "scalar":
         return ()
-    return tuple(map(int, re.split("[x×]", text))) if re.fullmatch(r"[1-9]\d*([x×][1-9]\d*)*", text, re.ASCII) else None
+    if not re.fullmatch(r"[1-9]\d*([x×][1-9]\d*)*", text, re.ASCII):
+        return None
+    return tuple(map(int, re.split("[x×]", text)))
 
 
-def _dtype(word: str, text: str) -> str:
+def _parse_dtype(word: str, text: str) -> str:
     with contextlib.suppress(TypeError, ValueError, SyntaxError):
         dtype = np.dtype(_DTYPE_ALIASES.get(word, word))
         if dtype.kind in "fiub" or dtype.name == "bfloat16":
             return dtype.name
     raise UsageError(
-        f"--input '{text}' ends in '{word}', which is no shape or type. Use a type such as float32 or int64."
+        f"--input '{text}' ends in '{word}', which is not a shape or type. Use a type such as float32 or int64."
     )
 
 
 def apply_inputs(inputs: Specs, given: Sequence[TensorSpec]) -> Specs:
-    """The model's inputs, narrowed by `--input`. Those without a name go to the others in order."""
+    """Narrow the model's inputs by the `--input` options. Options without a name go to the other inputs in order."""
     specs = {spec.name: spec for spec in inputs}
-    named = [spec.name for spec in given if spec.name]
+    named = [option.name for option in given if option.name]
     if len(set(named)) < len(named):
         raise UsageError(f"--input names an input twice ({listing(named)}). Give each once.")
-    free = (name for name in list(specs) if name not in named)
-    for wish in given:
-        name = wish.name or next(free, None)
+    remaining = iter([name for name in specs if name not in named])
+    for option in given:
+        name = option.name or next(remaining, None)
         if name is None:
             raise UsageError(
-                f"there are {len(given)} --input for a model that has {len(specs)}: {listing(specs)}. Give fewer."
+                f"there are {len(given)} --input options, but the model has {counted(len(specs), 'input')}: "
+                f"{listing(specs)}. Give fewer."
             )
         if name not in specs:
             raise UsageError(
                 f"the model has no input '{name}'.{suggestion(name, specs)} Its inputs are: {listing(specs)}."
             )
-        own = specs[name]
-        if not own.admits(wish.shape or ()):
-            raise UsageError(
-                f"--input gives '{name}' the shape {show_shape(wish.shape)}; the model wants {show_shape(own.shape)}. "
-                "Change it, or leave --input out."
-            )
-        if own.dtype and wish.dtype not in (None, own.dtype):
-            raise UsageError(f"--input makes '{name}' {wish.dtype}; the model wants {own.dtype}. Leave the type out.")
-        specs[name] = TensorSpec(name, wish.shape, own.dtype or wish.dtype)
+        specs[name] = _narrow(specs[name], option)
     return tuple(specs.values())
+
+
+def _narrow(spec: TensorSpec, option: TensorSpec) -> TensorSpec:
+    if not spec.admits(option.shape or ()):
+        raise UsageError(
+            f"--input gives '{spec.name}' the shape {show_shape(option.shape)}; "
+            f"the model wants {show_shape(spec.shape)}. Change it, or leave --input out."
+        )
+    if spec.dtype and option.dtype not in (None, spec.dtype):
+        raise UsageError(
+            f"--input makes '{spec.name}' {option.dtype}; the model wants {spec.dtype}. Leave the type out."
+        )
+    return TensorSpec(spec.name, option.shape, spec.dtype or option.dtype)
 
 
 def candidates(
     model: Description, inputs: Specs, batch_size: int | None, guess: Callable[[], Sequence[Specs]]
 ) -> Iterator[tuple[Specs, str]]:
-    """Complete inputs to try, the likeliest first, each with where its shapes came from.
+    """Yield complete input specs to try, the likeliest first, each with a phrase that says where its shapes came from.
 
-    `inputs` is the model's, narrowed by `--input`.
+    `inputs` is the result of `apply_inputs`. `guess` infers inputs from the model's first layer. The phrase is "" if
+    `--input` has left no shape open.
     """
     needed = tuple(spec for spec in inputs if not spec.optional) or inputs[:1]
-    for spec in needed:
-        if (
-            batch_size
-            and spec.shape
-            and isinstance(spec.shape[0], int)
-            and spec.shape[0] != batch_size
-            and spec is needed[0]
-        ):
-            raise UsageError(f"input '{spec.name}' has a fixed batch of {spec.shape[0]}. Leave --batch-size out.")
-    given = [spec for spec, own in zip(inputs, model.inputs, strict=True) if spec != own]
-    complete = all(spec.fixed_shape is not None for spec in needed)
-    origin = "" if complete and given else "taken from the model"
+    if batch_size and needed:
+        _check_batch_size(needed[0], batch_size)
+    given = [spec for spec, declared in zip(inputs, model.inputs, strict=True) if spec != declared]
+    shapes_are_fixed = all(spec.fixed_shape is not None for spec in needed)
     seen: set[Specs] = set()
-    for hint, how in _hints(model, needed, given, guess):
-        hinted = {spec.name: spec for spec in hint}
-        specs = tuple(_filled(spec, hinted.get(spec.name), batch_size) for spec in needed)
-        if specs not in seen and all(spec.fixed_shape is not None and spec.dtype for spec in specs):
-            seen.add(specs)
-            yield specs, origin if complete else how
+    for hints, provenance in _hints(model, needed, given, guess):
+        by_name = {hint.name: hint for hint in hints}
+        specs = tuple(_complete(spec, by_name.get(spec.name), batch_size) for spec in needed)
+        if specs in seen or not all(spec.fixed_shape is not None and spec.dtype for spec in specs):
+            continue
+        seen.add(specs)
+        if shapes_are_fixed:
+            provenance = "" if given else "taken from the model"
+        yield specs, provenance
+
+
+def _check_batch_size(spec: TensorSpec, batch_size: int) -> None:
+    if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] != batch_size:
+        raise UsageError(f"input '{spec.name}' has a fixed batch of {spec.shape[0]}. Leave --batch-size out.")
 
 
 def _hints(
     model: Description, needed: Specs, given: Sequence[TensorSpec], guess: Callable[[], Sequence[Specs]]
 ) -> Iterator[tuple[Specs, str]]:
-    own = {spec.name: spec for spec in model.inputs}
-    if given and all(own[spec.name].shape is not None for spec in needed):
-        yield from _sized([own[spec.name] for spec in needed], given)
+    """Yield specs that may fill the gaps in `needed`, the likeliest first, each with where it came from."""
+    model_inputs = {spec.name: spec for spec in model.inputs}
+    before_narrowing = [model_inputs[spec.name] for spec in needed]
+    if given and all(spec.shape is not None for spec in before_narrowing):
+        yield from _with_chosen_sizes(before_narrowing, given)
     if model.example is not None:
         yield specs_of(model.example), "taken from the model's example"
     if model.declared is not None:
         yield model.declared, "taken from the model's trace"
     if all(spec.shape is not None and spec.dtype for spec in needed):
-        yield from _sized(needed, given)
+        yield from _with_chosen_sizes(needed, given)
         return
     guesses = guess()
-    shape = given[0].shape if given else None
-    types = [[spec.dtype] if spec.dtype else _types(spec, guesses, model.float_dtype) for spec in needed]
-    for choice in itertools.islice(itertools.product(*types), 27 if given else 0):
-        yield (tuple(TensorSpec(s.name, shape, t) for s, t in zip(needed, choice, strict=True)), "like that of --input")
-    for hint in guesses:
-        yield hint, "inferred from the first layer"
+    if given:
+        shape = given[0].shape
+        options = [_likely_dtypes(spec, guesses, model.float_dtype) for spec in needed]
+        for dtypes in itertools.islice(itertools.product(*options), _MAX_DTYPE_COMBINATIONS):
+            specs = tuple(TensorSpec(spec.name, shape, dtype) for spec, dtype in zip(needed, dtypes, strict=True))
+            yield specs, "copied from --input"
+    for specs in guesses:
+        yield specs, "inferred from the first layer"
 
 
-def _types(spec: TensorSpec, guesses: Sequence[Specs], floats: str) -> list[str | None]:
-    guessed = [other.dtype for hint in guesses[:1] for other in hint if other.name == spec.name]
-    return list(dict.fromkeys([*guessed, floats, "int64", "bool"]))
+def _likely_dtypes(spec: TensorSpec, guesses: Sequence[Specs], float_dtype: str) -> list[str | None]:
+    if spec.dtype:
+        return [spec.dtype]
+    best_guess = guesses[0] if guesses else ()
+    guessed = [other.dtype for other in best_guess if other.name == spec.name]
+    return list(dict.fromkeys([*guessed, float_dtype, "int64", "bool"]))
 
 
-def _sized(specs: Sequence[TensorSpec], given: Sequence[TensorSpec]) -> Iterator[tuple[Specs, str]]:
-    """A size for each dynamic dimension: the same for one name, and as `--input` has it where that says."""
-    wishes = {spec.name: spec.shape or () for spec in given}
+def _with_chosen_sizes(specs: Sequence[TensorSpec], given: Sequence[TensorSpec]) -> Iterator[tuple[Specs, str]]:
+    """Yield the specs with a size for each dynamic dimension, once for each set of default sizes.
+
+    Dimensions of the same name get the same size. A size from `--input` comes before a default.
+    """
     for batch, (length, side) in itertools.product((_DEFAULT_BATCH, 1), _SIZES):
-        sizes: dict[str | int, int] = {}
-        for spec in specs:
-            for axis, (dim, size) in enumerate(zip(spec.shape or (), wishes.get(spec.name, ()), strict=False)):
-                if not isinstance(dim, int) and isinstance(size, int):
-                    sizes[dim or axis] = sizes[axis] = size
-        filled = []
+        sizes = _given_sizes(specs, given)
+        sized = []
         for spec in specs:
             dims = spec.shape or ()
             shape = []
             for axis, dim in enumerate(dims):
-                is_channels = len(dims) == 4 and axis == 1 and "chan" in str(dim).lower()
-                usual = batch if axis == 0 else 3 if is_channels else side if len(dims) > 3 else length
-                shape.append(dim if isinstance(dim, int) else sizes.setdefault(dim or axis, sizes.get(axis, usual)))
-            filled.append(dataclasses.replace(spec, shape=tuple(shape)))
-        yield tuple(filled), "taken from the model, with sizes chosen for its dynamic dimensions"
+                if not isinstance(dim, int):
+                    default = sizes.get(axis, _default_size(dims, axis, batch, length, side))
+                    dim = sizes.setdefault(dim or axis, default)
+                shape.append(dim)
+            sized.append(dataclasses.replace(spec, shape=tuple(shape)))
+        yield tuple(sized), "taken from the model, with sizes chosen for its dynamic dimensions"
 
 
-def _filled(spec: TensorSpec, hint: TensorSpec | None, batch_size: int | None) -> TensorSpec:
-    if spec.fixed_shape is not None or hint is None or hint.shape is None:
-        return TensorSpec(spec.name, spec.shape, spec.dtype or (hint.dtype if hint else None))
-    is_free = hint.shape and (spec.shape is None or not isinstance(spec.shape[0], int))
-    shape = (batch_size, *hint.shape[1:]) if batch_size and is_free else hint.shape
-    return TensorSpec(spec.name, shape, spec.dtype or hint.dtype)
+def _given_sizes(specs: Sequence[TensorSpec], given: Sequence[TensorSpec]) -> dict[str | int, int]:
+    """Collect the sizes that `--input` gives to dynamic dimensions, by the dimension's name and by its axis."""
+    given_shapes = {spec.name: spec.shape or () for spec in given}
+    sizes: dict[str | int, int] = {}
+    for spec in specs:
+        pairs = zip(spec.shape or (), given_shapes.get(spec.name, ()), strict=False)
+        for axis, (dim, size) in enumerate(pairs):
+            if not isinstance(dim, int) and isinstance(size, int):
+                sizes[axis] = size
+                if dim:
+                    sizes[dim] = size
+    return sizes
+
+
+def _default_size(dims: tuple[Dim, ...], axis: int, batch: int, length: int, side: int) -> int:
+    if axis == 0:
+        return batch
+    if len(dims) == 4 and axis == 1 and "chan" in str(dims[axis]).lower():
+        return 3
+    return side if len(dims) > 3 else length
+
+
+def _complete(spec: TensorSpec, hint: TensorSpec | None, batch_size: int | None) -> TensorSpec:
+    """Fill in the spec's shape and dtype from `hint`, where they are not fixed."""
+    if hint is None:
+        return TensorSpec(spec.name, spec.shape, spec.dtype)
+    dtype = spec.dtype or hint.dtype
+    if spec.fixed_shape is not None or hint.shape is None:
+        return TensorSpec(spec.name, spec.shape, dtype)
+    has_dynamic_batch = spec.shape is None or not isinstance(spec.shape[0], int)
+    if batch_size and hint.shape and has_dynamic_batch:
+        return TensorSpec(spec.name, (batch_size, *hint.shape[1:]), dtype)
+    return TensorSpec(spec.name, hint.shape, dtype)

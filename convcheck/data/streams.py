@@ -1,4 +1,4 @@
-"""Looking ahead in a dataset, cutting it short, and replaying one that can be read only once."""
+"""Wrappers that truncate or filter a dataset, look ahead in it, or replay one that can be read only once."""
 
 import dataclasses
 import itertools
@@ -11,15 +11,16 @@ from convcheck.errors import UsageError
 from convcheck.tensors import Tensors
 
 
-def limited(dataset: Dataset, most: int | None) -> Dataset:
-    if most is None:
+def limited(dataset: Dataset, limit: int | None) -> Dataset:
+    """Keep only the first `limit` samples. None keeps them all."""
+    if limit is None:
         return dataset
-    size = None if dataset.size is None else min(dataset.size, most)
-    return dataclasses.replace(dataset, samples=lambda: itertools.islice(dataset.samples(), most), size=size)
+    size = None if dataset.size is None else min(dataset.size, limit)
+    return dataclasses.replace(dataset, samples=lambda: itertools.islice(dataset.samples(), limit), size=size)
 
 
 def only(dataset: Dataset, fits: Callable[[Tensors], bool], note: str) -> Dataset:
-    """`note` is added if a sample is left out."""
+    """Keep only the samples whose inputs `fits` accepts. Add `note` to the dataset if any is left out."""
 
     def samples() -> Iterator[Sample]:
         for sample in dataset.samples():
@@ -32,28 +33,28 @@ def only(dataset: Dataset, fits: Callable[[Tensors], bool], note: str) -> Datase
 
 
 def peek(dataset: Dataset) -> tuple[Sample, Dataset]:
-    """The first sample, and the dataset with that sample still in it."""
+    """Read the first sample. Return it, and a dataset that still starts with it."""
     rest = dataset.samples()
     first = next(rest, None)
     if first is None:
         raise UsageError("the data holds no samples. Give at least one; an iterator may have been used up.")
-    return first, dataset if dataset.repeatable else dataclasses.replace(
-        dataset, samples=lambda: itertools.chain([first], rest)
-    )
+    if dataset.repeatable:
+        return first, dataset
+    return first, dataclasses.replace(dataset, samples=lambda: itertools.chain([first], rest))
 
 
 def spooled(dataset: Dataset, path: Path) -> Dataset:
-    """A repeatable dataset. One that is not is written to `path`, a private file, as it is read."""
+    """Make the dataset repeatable. If it is not, each sample is saved to `path`, a private file, as it is read."""
     if dataset.repeatable:
         return dataset
-    fresh = dataset.samples()
+    unread = dataset.samples()
     path.touch()
 
     def samples() -> Iterator[Sample]:
         with path.open("r+b") as file:
             while file.peek(1):
                 yield pickle.load(file)
-            for sample in fresh:
+            for sample in unread:
                 pickle.dump(sample, file)
                 file.flush()
                 yield sample

@@ -1,4 +1,4 @@
-"""Cutting nodes out of a graph, as a graph of their own."""
+"""Extracting a subgraph."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from convcheck.graph.model import Graph, Node, Value, reads
 
 
 def cut(graph: Graph, nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
-    """A graph of `nodes`, which are in order. What they read from other nodes becomes its inputs."""
+    """Copy `nodes`, which are in topological order, into a new graph. Values from other nodes become its inputs."""
     inside = set(nodes)
     needed = dict.fromkeys(value for node in nodes for value in reads(node) if value.producer() not in inside)
     view = ir.GraphView(

@@ -1,4 +1,4 @@
-"""Where a graph turns a rounding error into a jump: choices, thresholds and quantization."""
+"""The discontinuous operators, which turn a rounding error into a jump: choices, thresholds and quantization."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from convcheck.graph.precision import FLOAT_TYPES
 QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"})
 
 _CHOOSERS = frozenset({"ArgMax", "ArgMin", "TopK"})
-_JUMPS = _CHOOSERS | QUANTIZERS | {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Sign", "Hardmax"}
-_JUMPS |= {"Floor", "Ceil", "Round", "Mod", "ThresholdedRelu", "Shrink", "NonMaxSuppression", "NonZero"}
-_KEEP_THE_ORDER = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+_COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"})
+_STEP_FUNCTIONS = frozenset({"Sign", "Hardmax", "Floor", "Ceil", "Round", "Mod", "ThresholdedRelu", "Shrink"})
+_DISCONTINUOUS = _CHOOSERS | QUANTIZERS | _COMPARISONS | _STEP_FUNCTIONS | {"NonMaxSuppression", "NonZero"}
+_ORDER_PRESERVING = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 
 @dataclass(frozen=True)
@@ -26,29 +27,42 @@ class Chooser:
 
 
 def has_jumps(graph: Graph) -> bool:
-    def jumps(node: Node) -> bool:
-        to_integer = node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES
-        return (node.op_type in _JUMPS or to_integer) and any(value.dtype in FLOAT_TYPES for value in reads(node))
+    """Check whether any node is a discontinuous function of a floating-point value."""
+    return any(map(_is_jump, all_nodes(graph)))
 
-    return any(map(jumps, all_nodes(graph)))
+
+def _is_jump(node: Node) -> bool:
+    casts_to_integer = node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES
+    if node.op_type not in _DISCONTINUOUS and not casts_to_integer:
+        return False
+    return any(value.dtype in FLOAT_TYPES for value in reads(node))
 
 
 def choosers(graph: Graph) -> dict[str, Chooser]:
-    found = {}
-    for output in graph.graph.outputs:
-        value: Value | None = output
-        while value is not None and (node := value.producer()) is not None and node.op_type in _KEEP_THE_ORDER:
-            value = node.inputs[0]
-        node = value.producer() if value is not None else None
-        if node is not None and node.op_type in _CHOOSERS and value is node.outputs[-1]:
-            scores = node.inputs[0]
-            if scores is not None and scores.dtype in FLOAT_TYPES:
-                found[name_of(output)] = Chooser(name_of(scores), attribute(node, "axis", -(node.op_type == "TopK")))
-    return found
+    """Find the outputs that hold the indices from an ArgMax, ArgMin or TopK of floating-point scores."""
+    return {name_of(output): chooser for output in graph.graph.outputs if (chooser := _chooser_of(output))}
+
+
+def _chooser_of(value: Value | None) -> Chooser | None:
+    node = None if value is None else value.producer()
+    if node is None:
+        return None
+    if node.op_type in _ORDER_PRESERVING:
+        return _chooser_of(node.inputs[0])
+    if node.op_type not in _CHOOSERS or value is not node.outputs[-1]:
+        return None
+    scores = node.inputs[0]
+    if scores is None or scores.dtype not in FLOAT_TYPES:
+        return None
+    default_axis = -1 if node.op_type == "TopK" else 0
+    return Chooser(name_of(scores), attribute(node, "axis", default_axis))
 
 
 def exposing(graph: Graph, names: set[str]) -> Graph:
-    """With these values as further outputs. Never for a build that is judged: it would stop fusion."""
+    """Copy the graph, with the values in `names` as extra outputs.
+
+    Runtimes do not fuse across an output, so this changes the kernels. Do not use it to inspect a build that is judged.
+    """
     graph = graph.clone()
     values = ir.convenience.create_value_mapping(graph.graph, include_subgraphs=False)
     graph.graph.outputs.extend(values[name] for name in sorted(names) if not values[name].is_graph_output())
@@ -56,7 +70,7 @@ def exposing(graph: Graph, names: set[str]) -> Graph:
 
 
 def downstream(graph: Graph, is_source: Callable[[Node], bool]) -> set[str]:
-    """The names of the values that depend on the values of such a node's results, and of those results."""
+    """Name the outputs of the nodes that `is_source` selects, and every value that depends on their contents."""
     reached: set[str] = set()
     for node in varying_nodes(graph):
         if is_source(node) or any(value.name in reached for value in reads(node)):
@@ -65,12 +79,13 @@ def downstream(graph: Graph, is_source: Callable[[Node], bool]) -> set[str]:
 
 
 def quantized_outputs(graph: Graph) -> set[str]:
-    """The outputs that count quantization steps, where other integers name things."""
+    """Name the outputs that hold quantized numbers. Other integer outputs hold ids or indices."""
     reached = downstream(graph, lambda node: node.op_type in QUANTIZERS)
-    return {name_of(v) for v in graph.graph.outputs if v.name in reached and spec_of(v).dtype in ("int8", "uint8")}
+    outputs = [value for value in graph.graph.outputs if value.name in reached]
+    return {name_of(value) for value in outputs if spec_of(value).dtype in ("int8", "uint8")}
 
 
 def detection_outputs(graph: Graph) -> list[str]:
-    """The outputs that follow from a non-maximum suppression."""
+    """Name the outputs that depend on a non-maximum suppression."""
     reached = downstream(graph, lambda node: node.op_type == "NonMaxSuppression")
     return [name_of(value) for value in graph.graph.outputs if value.name in reached]

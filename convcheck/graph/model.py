@@ -1,4 +1,4 @@
-"""The graph's types, and small questions about it."""
+"""The graph's types, and basic queries on graphs, nodes and values."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from convcheck.tensors import Array, TensorSpec
+from convcheck.tensors import Array, Dim, TensorSpec
 
 Graph = ir.Model
 Node = ir.Node
@@ -20,22 +20,28 @@ _TRUE_SHAPES = "convcheck.true_shapes"
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Every node, those in branches and loop bodies too."""
+    """Iterate over every node, including those in branches and loop bodies."""
     return iter(ir.traversal.RecursiveGraphIterator(graph.graph))
 
 
 def name_of(item: Node | Value) -> str:
-    """A node's id or a value's name. Both are unique in a graph that a frontend has finished."""
+    """Get a node's id or a value's name. Both are unique in a graph that a frontend has finished."""
     assert item.name is not None
     return item.name
 
 
 def spec_of(value: Value) -> TensorSpec:
-    shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
-    if shape is not None:  # Some exporters write -1 for a dynamic size.
-        shape = tuple(None if isinstance(dim, int) and dim < 0 else dim for dim in shape)
-    known = isinstance(value.type, ir.TensorType) and value.dtype not in (None, ir.DataType.UNDEFINED)
-    return TensorSpec(name_of(value), shape, value.dtype.numpy().name if known and value.dtype else None)
+    """Get the value's name, and its shape and dtype as far as they are known."""
+    shape = None if value.shape is None else tuple(map(_dim_of, value.shape))
+    if not isinstance(value.type, ir.TensorType) or value.dtype is None or value.dtype == ir.DataType.UNDEFINED:
+        return TensorSpec(name_of(value), shape, None)
+    return TensorSpec(name_of(value), shape, value.dtype.numpy().name)
+
+
+def _dim_of(dim: int | ir.SymbolicDim) -> Dim:
+    if not isinstance(dim, int):
+        return dim.value
+    return None if dim < 0 else dim  # Some exporters write -1 for a dynamic size.
 
 
 def input_specs(graph: Graph) -> tuple[TensorSpec, ...]:
@@ -47,7 +53,7 @@ def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
 
 
 def constant(value: Value | None) -> Array | None:
-    """The contents of a weight or other constant."""
+    """Get the contents of a weight or other constant. Return None for any other value."""
     if value is None or value.const_value is None:
         return None
     return value.const_value.numpy()
@@ -55,7 +61,10 @@ def constant(value: Value | None) -> Array | None:
 
 @contextlib.contextmanager
 def borrowed(tensor: ir.TensorProtocol) -> Iterator[Array]:
-    """A weight's contents, to be copied. Pages of its file that stayed mapped would count as this process's memory."""
+    """Yield a weight's contents for copying, then release the mapped pages of its file.
+
+    Pages that stayed mapped would count as this process's RAM.
+    """
     yield tensor.numpy()
     if isinstance(tensor, ir.ExternalTensor) and tensor.raw is not None:
         tensor.raw.madvise(mmap.MADV_DONTNEED)
@@ -67,15 +76,16 @@ def weight_bytes(graph: Graph) -> int:
 
 
 def digest_of(graph: Graph) -> str:
-    """Of its nodes and weights."""
+    """Hash the graph's nodes and weights."""
     digest = hashlib.sha256()
     for node in all_nodes(graph):
         digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
-    for value in (value for scope in graph.graphs() for value in scope.initializers.values()):
-        digest.update(f"{spec_of(value)}".encode())
-        if value.const_value is not None:
-            with borrowed(value.const_value) as array:
-                digest.update(array.tobytes())
+    for scope in graph.graphs():
+        for value in scope.initializers.values():
+            digest.update(f"{spec_of(value)}".encode())
+            if value.const_value is not None:
+                with borrowed(value.const_value) as array:
+                    digest.update(array.tobytes())
     return digest.hexdigest()
 
 
@@ -84,22 +94,24 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
 
 
 def bodies(node: Node) -> list[ir.Graph]:
-    """The branches of an If, or the body of a Loop or Scan."""
+    """List the node's subgraphs: the branches of an If, or the body of a Loop or Scan."""
     return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
 
 def reads(node: Node) -> list[Value]:
-    """The values that `node` needs, with those that its bodies take from outside."""
+    """List the node's inputs, and the values that its bodies capture from outer scopes."""
     values = [value for value in node.inputs if value is not None]
     for body in bodies(node):
-        used = [*(value for inner in body for value in reads(inner)), *body.outputs]
+        used = [value for inner in body for value in reads(inner)]
+        used.extend(body.outputs)
         values += [value for value in used if value.graph is not body]
     return list(dict.fromkeys(values))
 
 
 def varying_nodes(graph: Graph) -> list[Node]:
-    """The nodes that depend on the values of the inputs, and not only on their shapes."""
-    varying, nodes = set(graph.graph.inputs), []
+    """List the nodes that depend on the values of the inputs, and not only on their shapes."""
+    varying = set(graph.graph.inputs)
+    nodes = []
     for node in graph.graph:
         if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
             varying.update(node.outputs)
@@ -120,7 +132,7 @@ def is_used(value: Value) -> bool:
 
 
 def schema_of(node: Node, graph: Graph) -> onnx.defs.OpSchema | None:
-    """The specification of the node's operator in the graph's opset, if ONNX has one."""
+    """Get the schema of the node's operator in the graph's opset, if ONNX has one."""
     version = graph.opset_imports.get(node.domain)
     if version is None or not onnx.defs.has(node.op_type, version, node.domain):
         return None
@@ -128,7 +140,7 @@ def schema_of(node: Node, graph: Graph) -> onnx.defs.OpSchema | None:
 
 
 def add_note(graph: Graph, note: str) -> None:
-    """Say something of the translation, for the report to show with the `graph` check."""
+    """Add a note about the translation, which the report shows with the `graph` check."""
     graph.metadata_props[_NOTES] = "\n".join([*notes_of(graph), note])
 
 
@@ -137,16 +149,22 @@ def notes_of(graph: Graph) -> list[str]:
 
 
 def vouch_for_shapes(graph: Graph) -> None:
-    """In place, for a frontend whose exporter declares each dynamic size as such, and no two under one name."""
+    """Mark the graph's declared shapes as reliable, in place.
+
+    A frontend may call this if its exporter declares every dynamic size as dynamic, and never gives two sizes one name.
+    """
     graph.metadata_props[_TRUE_SHAPES] = "1"
 
 
 def declares_true_shapes(graph: Graph) -> bool:
+    """Check whether the frontend has called `vouch_for_shapes`."""
     return _TRUE_SHAPES in graph.metadata_props
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
-    name, number = wanted, 1
+    """Return `wanted`, with a suffix such as `_2` if that name is taken."""
+    name = wanted
+    number = 1
     while name in taken:
         number += 1
         name = f"{wanted}_{number}"

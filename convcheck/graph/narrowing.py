@@ -1,4 +1,4 @@
-"""`:precision=`: a float32 graph in another precision, with the inputs and outputs that it had."""
+"""The pass behind `:precision=`. It converts a float32 graph to another precision, and keeps its inputs and outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from convcheck.graph.finish import remove_dead_nodes
 from convcheck.graph.lowering.opsets import with_opset
-from convcheck.graph.model import Graph, Node, Value, bodies, constant, name_of, schema_of, varying_nodes
-from convcheck.graph.origin import count_operators, describe
+from convcheck.graph.model import Graph, Node, Value, all_nodes, bodies, constant, schema_of, varying_nodes
+from convcheck.graph.origin import count_operators, describe, inherit_parent
 from convcheck.graph.plan import is_marked
 from convcheck.graph.precision import FLOAT_TYPES, cast_input, cast_result, reads_type, widen
 
@@ -22,30 +22,35 @@ LOW_PRECISIONS = ("fp16", "bf16", "tf32")
 TF32_EPS = 2.0**-10
 HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
-_Formal = onnx.defs.OpSchema.FormalParameter
+_Parameter = onnx.defs.OpSchema.FormalParameter
 _FLOAT = ir.DataType.FLOAT
+_DOUBLE = ir.DataType.DOUBLE
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 _FIRST_OPSET_WITH_BFLOAT16 = 13
 _TF32_MARK = "convcheck.tf32"
 # Multiplying by this and subtracting twice drops the last 13 of float32's 24 bits (Veltkamp's splitting).
 _SPLITTER = np.float32(2**13 + 1)
-# The floats that these read are types, counts and scales, not activations. So are the later inputs of the others.
-_LEFT_ALONE = frozenset({"Cast", "CastLike", "Range", "OneHot", "QuantizeLinear", "DequantizeLinear"})
+# The floats that these operators read are types, counts and scales, not activations.
+_NEVER_NARROWED = frozenset({"Cast", "CastLike", "Range", "OneHot", "QuantizeLinear", "DequantizeLinear"})
+# Only the first input of these operators is an activation.
 _FIRST_INPUT_ONLY = frozenset({"Resize", "Upsample", "Dropout"})
 
 
 @dataclass(frozen=True)
 class Narrowed:
+    """The result of `with_precision`."""
+
     graph: Graph
     notes: tuple[str, ...] = ()
     beyond_range: tuple[str, ...] = ()
-    """Descriptions of the constants that the precision cannot hold."""
+    """Descriptions of the constants that overflow in the new precision."""
 
 
 def with_precision(graph: Graph, precision: Precision) -> Narrowed:
-    """Nodes that do not depend on the inputs' values stay as they are, and their results are cast.
+    """Convert the graph to compute in `precision`.
 
-    For tf32, which has no type of its own, the products are only marked. See `emulate_tf32`.
+    Nodes that do not depend on the inputs' values stay as they are, and their results are cast.
+    tf32 has no dtype, so for tf32 the matrix products and convolutions are only marked. See `emulate_tf32`.
     """
     if precision == "fp32":
         return Narrowed(graph)
@@ -64,11 +69,12 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
 
 
 def is_narrowed(node: Node) -> bool:
-    """Whether a half precision would apply to it."""
-    return not node.domain and not bodies(node) and node.op_type not in _LEFT_ALONE
+    """Check whether fp16 and bf16 would apply to the node."""
+    return not node.domain and not bodies(node) and node.op_type not in _NEVER_NARROWED
 
 
 def is_tf32(node: Node) -> bool:
+    """Check whether `with_precision` has marked the node to compute in tf32."""
     return _TF32_MARK in node.metadata_props
 
 
@@ -79,105 +85,143 @@ def emulate_tf32(graph: Graph) -> Graph:
     graph.graph.register_initializer(splitter)
     for node in [node for node in graph.graph if is_tf32(node)]:
         del node.metadata_props[_TF32_MARK]
-        for position, x in enumerate(node.inputs if node.op_type == "Einsum" else node.inputs[:2]):
+        operands = node.inputs if node.op_type == "Einsum" else node.inputs[:2]
+        for position, x in enumerate(operands):
             assert x is not None
-            scaled = _before(node, f"in{position}/scaled", "Mul", x, splitter)
-            excess = _before(node, f"in{position}/excess", "Sub", scaled, x)
-            node.replace_input_with(position, _before(node, f"in{position}", "Sub", scaled, excess))
+            scaled = _insert_before(node, f"in{position}/scaled", "Mul", x, splitter)
+            excess = _insert_before(node, f"in{position}/excess", "Sub", scaled, x)
+            rounded = _insert_before(node, f"in{position}", "Sub", scaled, excess)
+            node.replace_input_with(position, rounded)
     remove_dead_nodes(graph)
     return graph
 
 
-def _before(node: Node, part: str, operator: str, a: Value, b: Value) -> Value:
-    result = ir.Value(name=f"{node.name}/{part}", type=ir.TensorType(_FLOAT), shape=a.shape)
-    node.prepend(
-        ir.node(operator, [a, b], outputs=[result], name=result.name, metadata_props=dict(node.metadata_props))
-    )
+def _insert_before(node: Node, suffix: str, operator: str, a: Value, b: Value) -> Value:
+    name = f"{node.name}/{suffix}"
+    result = ir.Value(name=name, type=ir.TensorType(_FLOAT), shape=a.shape)
+    node.prepend(ir.node(operator, [a, b], outputs=[result], name=name, metadata_props=dict(node.metadata_props)))
     return result
 
 
 def _in_float64(graph: Graph) -> Graph:
+    """Widen the graph, and add casts so that its inputs and outputs keep their types."""
     wide = widen(graph)
-    for value, own in zip(list(wide.graph.inputs), graph.graph.inputs, strict=True):
-        if own.dtype is not None and own.dtype in FLOAT_TYPES and own.dtype != value.dtype:
-            value.type = own.type
-            copy = ir.Value(name=f"{value.name}/wide", type=ir.TensorType(ir.DataType.DOUBLE), shape=value.shape)
-            value.replace_all_uses_with(copy)
-            cast = ir.node("Cast", [value], {"to": ir.DataType.DOUBLE.value}, outputs=[copy], name=copy.name)
-            wide.graph.insert_before(wide.graph[0], cast)
-    for value, own in zip(list(wide.graph.outputs), graph.graph.outputs, strict=True):
-        if own.dtype is not None and own.dtype in FLOAT_TYPES and own.dtype != value.dtype:
-            cast_result(value, ir.DataType.DOUBLE, own.dtype, for_output_only=True)
+    for value, original in zip(list(wide.graph.inputs), graph.graph.inputs, strict=True):
+        if original.dtype in FLOAT_TYPES and original.dtype != value.dtype:
+            value.type = original.type
+            _cast_input_to_float64(value, wide)
+    for value, original in zip(list(wide.graph.outputs), graph.graph.outputs, strict=True):
+        if original.dtype is not None and original.dtype in FLOAT_TYPES and original.dtype != value.dtype:
+            cast_result(value, _DOUBLE, original.dtype, for_output_only=True)
     return wide
 
 
+def _cast_input_to_float64(value: Value, graph: Graph) -> None:
+    """Add one Cast for all readers of a graph input. It gets the parent of the first reader."""
+    readers = set(value.consumers())
+    copy = ir.Value(name=f"{value.name}/wide", type=ir.TensorType(_DOUBLE), shape=value.shape)
+    value.replace_all_uses_with(copy)
+    cast = ir.node("Cast", [value], {"to": _DOUBLE.value}, outputs=[copy], name=copy.name)
+    first_reader = next((node for node in all_nodes(graph) if node in readers), None)
+    if first_reader is not None:
+        inherit_parent(cast, first_reader)
+    graph.graph.insert_before(graph.graph[0], cast)
+
+
 def _in_half(graph: Graph, nodes: list[Node], half: ir.DataType) -> Narrowed:
-    """Each node gets casts on both sides, and those that undo each other are then taken out."""
-    rounded, kept = [], []
-    beyond: dict[str, str] = {}
+    """Put casts on both sides of each node, then remove the casts that undo each other. This changes `graph`."""
+    left_in_float32 = []
+    emulated = []
+    overflows: dict[Value, str] = {}
     for node in nodes:
         schema = schema_of(node, graph)
         if schema is None or bodies(node):
-            kept.append(node)
-        elif node.op_type not in _LEFT_ALONE:
-            positions = _activations(node, schema)
-            beyond |= dict(filter(None, (_beyond_range(node, position, half) for position in positions)))
-            if not _narrow_node(node, schema, positions, half):
-                rounded.append(node)
-    for node in graph.graph:
-        undone = node.inputs[0].producer() if node.op_type == "Cast" and node.inputs[0] is not None else None
-        original = undone.inputs[0] if undone is not None and undone.op_type == "Cast" else None
-        result = node.outputs[0]
-        is_round_trip = original is not None and original.dtype == result.dtype == half
-        if original is not None and is_round_trip and node.inputs[0].dtype == _FLOAT and not result.is_graph_output():  # type: ignore[union-attr]
-            result.replace_all_uses_with(original)
+            left_in_float32.append(node)
+        elif node.op_type not in _NEVER_NARROWED:
+            positions = _activation_positions(node, schema)
+            overflows |= _overflowing_constants(node, positions, half)
+            is_native = _narrow_node(node, schema, positions, half)
+            if not is_native:
+                emulated.append(node)
+    _bypass_round_trips(graph, half)
     remove_dead_nodes(graph)
-    name = half.numpy().name
-    notes = [f"left in float32: {count_operators(kept)}"] * bool(kept)
-    notes += [
-        f"this opset has no {name} for {count_operators(rounded)}, which compute in float32 on rounded values"
-    ] * bool(rounded)
-    return Narrowed(graph, tuple(notes), tuple(beyond.values()))
+
+    notes = []
+    if left_in_float32:
+        notes.append(f"left in float32: {count_operators(left_in_float32)}")
+    if emulated:
+        notes.append(
+            f"this opset has no {half.numpy().name} for {count_operators(emulated)}, "
+            "which compute in float32 on rounded values"
+        )
+    return Narrowed(graph, tuple(notes), tuple(overflows.values()))
 
 
-def _formal(parameters: Sequence[_Formal], position: int) -> _Formal:
+def _bypass_round_trips(graph: Graph, half: ir.DataType) -> None:
+    """Where a value is cast from `half` to float32 and straight back, let the readers use the value itself."""
+    for node in graph.graph:
+        result = node.outputs[0]
+        wide = _value_before_cast(result)
+        if wide is None or wide.dtype != _FLOAT or result.dtype != half or result.is_graph_output():
+            continue
+        original = _value_before_cast(wide)
+        if original is not None and original.dtype == half:
+            result.replace_all_uses_with(original)
+
+
+def _value_before_cast(value: Value) -> Value | None:
+    """Get the input of the Cast that produces `value`. Return None if no Cast does."""
+    node = value.producer()
+    return node.inputs[0] if node is not None and node.op_type == "Cast" else None
+
+
+def _parameter_at(parameters: Sequence[_Parameter], position: int) -> _Parameter:
+    """Get a schema's parameter by position. A variadic last parameter covers all later positions."""
     return parameters[min(position, len(parameters) - 1)]
 
 
-def _activations(node: Node, schema: onnx.defs.OpSchema) -> list[int]:
-    return [
-        position
-        for position, value in enumerate(node.inputs[:1] if node.op_type in _FIRST_INPUT_ONLY else node.inputs)
-        if value is not None and value.dtype == _FLOAT and "tensor(float16)" in _formal(schema.inputs, position).types
-    ]
+def _activation_positions(node: Node, schema: onnx.defs.OpSchema) -> list[int]:
+    """List the positions of the float32 inputs that could be float16."""
+    inputs = node.inputs[:1] if node.op_type in _FIRST_INPUT_ONLY else node.inputs
+    floats = [position for position, value in enumerate(inputs) if value is not None and value.dtype == _FLOAT]
+    return [position for position in floats if "tensor(float16)" in _parameter_at(schema.inputs, position).types]
 
 
 def _narrow_node(node: Node, schema: onnx.defs.OpSchema, positions: list[int], half: ir.DataType) -> bool:
-    """Says whether the operator itself can take the type."""
-    formals = [_formal(schema.inputs, position) for position in positions]
-    is_native = all(f"tensor({half.numpy().name})" in formal.types for formal in formals)
+    """Cast the node's inputs to `half`, and its results back to float32. Return True if the operator takes `half`.
+
+    If it does not, it computes in float32, and its inputs and results are only rounded to `half`.
+    """
+    parameters = [_parameter_at(schema.inputs, position) for position in positions]
+    is_native = all(f"tensor({half.numpy().name})" in parameter.types for parameter in parameters)
     for position in positions:
         cast_input(node, position, half)
         if not is_native:
             cast_input(node, position, _FLOAT)
+    type_variables = {parameter.type_str for parameter in parameters}
     for position, value in enumerate(node.outputs):
-        if value.dtype == _FLOAT and _formal(schema.outputs, position).type_str in {f.type_str for f in formals}:
+        if value.dtype == _FLOAT and _parameter_at(schema.outputs, position).type_str in type_variables:
             cast_result(value, half, _FLOAT)
             if not is_native:
                 cast_result(value, _FLOAT, half)
     return is_native
 
 
-def _beyond_range(node: Node, position: int, half: ir.DataType) -> tuple[str, str] | None:
-    value = node.inputs[position]
-    array = constant(value)
-    if value is None or array is None:
-        return None
-    finite = array[np.isfinite(array)]
-    extreme = finite[np.abs(finite).argmax()] if finite.size else 0
-    with np.errstate(over="ignore"):
-        if np.isfinite(np.float32(extreme).astype(half.numpy())):
-            return None
-    largest = float(ml_dtypes.finfo(half.numpy()).max)
-    words = f"'{value.name}', read by {describe(node)}, holds {extreme:.3g}, and {largest:.5g} is the most"
-    return name_of(value), words
+def _overflowing_constants(node: Node, positions: list[int], half: ir.DataType) -> dict[Value, str]:
+    """Describe each constant input at `positions` that holds a finite number too large for `half`."""
+    limit = float(ml_dtypes.finfo(half.numpy()).max)
+    overflows = {}
+    for position in positions:
+        value = node.inputs[position]
+        array = constant(value)
+        if value is None or array is None:
+            continue
+        finite = array[np.isfinite(array)]
+        extreme = finite[np.abs(finite).argmax()] if finite.size else 0
+        with np.errstate(over="ignore"):
+            narrowed = np.float32(extreme).astype(half.numpy())
+        if not np.isfinite(narrowed):
+            overflows[value] = (
+                f"'{value.name}', read by {describe(node)}, holds {extreme:.3g}, but the limit is {limit:.5g}"
+            )
+    return overflows

@@ -13,6 +13,8 @@ _PARENT = "convcheck.parent"
 
 @dataclass(frozen=True)
 class Origin:
+    """The module, source line and operator that a node was translated from."""
+
     module: str = ""
     """A module path or a layer name."""
     source: str = ""
@@ -22,6 +24,7 @@ class Origin:
 
     @property
     def place(self) -> str:
+        """The module and the source line, as in `decoder.up, net.py:41`."""
         return ", ".join(filter(None, [self.module, self.source]))
 
 
@@ -30,7 +33,7 @@ def origin_of(node: Node) -> Origin:
 
 
 def set_origin(node: Node, origin: Origin) -> None:
-    """Origins are node metadata, so they survive cloning and saving."""
+    """Store the origin in the node's metadata, where it survives cloning and saving."""
     for name in _FIELDS:
         if text := getattr(origin, name):
             node.metadata_props[f"convcheck.{name}"] = text
@@ -56,30 +59,31 @@ def parent_of(node: Node) -> str:
 
 
 def inherit_parent(node: Node, replaced: Node) -> None:
-    """Give `node` the parent of the node that it replaces, after a step that has lost the metadata."""
+    """Give `node` the parent of the node that it replaces or serves, unless it has a parent already."""
     if _PARENT in replaced.metadata_props:
-        node.metadata_props[_PARENT] = replaced.metadata_props[_PARENT]
+        node.metadata_props.setdefault(_PARENT, replaced.metadata_props[_PARENT])
 
 
 def source_name_of(value: Value) -> str:
-    """The name of the tensor in the source's own framework."""
+    """Get the name of the tensor in the source's own framework."""
     return value.metadata_props.get(_SOURCE_NAME) or name_of(value)
 
 
 def keep_source_name(value: Value) -> None:
-    """Before it is renamed."""
+    """Record the value's current name for `source_name_of`. Call this before renaming the value."""
     value.metadata_props.setdefault(_SOURCE_NAME, value.name or "")
 
 
 def describe(node: Node) -> str:
-    """`Resize 'n3' (decoder.up, net.py:41)`."""
+    """Describe a node for a message, as in `Resize 'n3' (decoder.up, net.py:41)`."""
     place = origin_of(node).place
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"{operator} '{node.name}'" + (f" ({place})" if place else "")
+    text = f"{operator} '{node.name}'"
+    return f"{text} ({place})" if place else text
 
 
 def describe_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[str]:
-    """One line for each operator and reason among `reasons`, which are keyed by node id."""
+    """Write one line for each pair of operator and reason. `reasons` is keyed by node id."""
     groups: dict[tuple[str, str], list[Node]] = {}
     for node in all_nodes(graph):
         if node.name in reasons:
@@ -88,5 +92,5 @@ def describe_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[str]:
 
 
 def count_operators(nodes: list[Node]) -> str:
-    """`3 nodes (Conv, Gemm)`."""
+    """Summarize nodes for a message, as in `3 nodes (Conv, Gemm)`."""
     return f"{counted(len(nodes), 'node')} ({listing(sorted({node.op_type for node in nodes}))})"

@@ -1,6 +1,6 @@
 """Splitting a graph into regions for an accelerator, and a host graph that calls them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -15,56 +15,72 @@ REGION_OPERATOR = "Region"
 
 @dataclass(frozen=True)
 class Partition:
+    """The result of `partition`."""
+
     host: Graph
     """The graph with one node in the place of each region."""
     regions: dict[str, Graph]
     """Each region under the id of its node in `host`, in the order that they run."""
     declined: dict[str, str]
-    """Why each other node stays on the host."""
+    """The nodes that stay on the host, as a reason for each id."""
 
 
 def partition(graph: Graph, declines: Callable[[Node], str | None], needs_shapes: bool = True) -> Partition:
-    """Give the accelerator every node that it takes, in as few convex regions as there can be in sequence.
+    """Give the accelerator every node that it takes, in the fewest convex regions that can run one after another.
 
-    A node's stage counts the times that the longest path to it leaves the accelerator. A path that leaves a
-    region therefore comes back at a later stage, and never into the same region.
+    `declines` returns the reason that the accelerator does not take a node, or None if it takes the node.
     """
     host = graph.clone()
     declined: dict[str, str] = {}
-    ready: dict[Node, int] = {}
-    stages: dict[int, list[Node]] = {}
     for node in host.graph:
-        earlier = [producer for value in reads(node) if (producer := value.producer()) is not None]
-        if reason := (_without_fixed_types(node) if needs_shapes else None) or declines(node):
+        if needs_shapes and not _has_static_specs(node):
+            declined[name_of(node)] = "its shapes are not known before it runs"
+        elif reason := declines(node):
             declined[name_of(node)] = reason
-            ready[node] = max((ready[p] + (p.name not in declined) for p in earlier), default=0)
-        else:
-            ready[node] = max((ready[producer] for producer in earlier), default=0)
-            stages.setdefault(ready[node], []).append(node)
 
+    stages = _stages(host, declined)
     readers = _readers(host)
-    boundaries = {
-        stage: [value for node in nodes for value in node.outputs if _leaves(value, inside, readers)]
-        for stage, nodes in sorted(stages.items())
-        for inside in [set(nodes)]
-    }
+    stage_outputs = [_outputs_of(nodes, readers) for nodes in stages]
     regions: dict[str, Graph] = {}
-    for number, (stage, outputs) in enumerate(boundaries.items()):
+    for number, (nodes, outputs) in enumerate(zip(stages, stage_outputs, strict=True)):
         name = fresh_name(f"region_{number}", declined)
-        regions[name] = cut(host, stages[stage], outputs)
-        _collapse(host, stages[stage], outputs, name)
+        regions[name] = cut(host, nodes, outputs)
+        _replace_with_region(host, nodes, outputs, name)
     host.opset_imports[REGION_DOMAIN] = 1
     host.graph.sort()
     remove_dead_nodes(host)
     return Partition(host, regions, declined)
 
 
-def _without_fixed_types(node: Node) -> str | None:
-    """The host allocates a region's outputs before it calls the region."""
+def _has_static_specs(node: Node) -> bool:
+    """Check that all of the node's shapes and dtypes are known, as the host allocates a region's outputs up front."""
     specs = [spec_of(value) for value in [*reads(node), *filter(is_used, node.outputs)]]
-    if any(spec.dtype is None or spec.fixed_shape is None for spec in specs):
-        return "its shapes are not known before it runs"
-    return None
+    return all(spec.dtype is not None and spec.fixed_shape is not None for spec in specs)
+
+
+def _stages(graph: Graph, declined: Container[str]) -> list[list[Node]]:
+    """Group the accelerator's nodes by stage, in the order that the stages run.
+
+    A node's stage is the largest number of times that any path to it leaves the accelerator. A path that leaves a
+    region therefore comes back at a later stage, and never into the same region.
+    """
+    stage_of: dict[Node, int] = {}
+    stages: dict[int, list[Node]] = {}
+    for node in graph.graph:
+        is_on_host = name_of(node) in declined
+        stage = 0
+        for value in reads(node):
+            producer = value.producer()
+            if producer is None:
+                continue
+            if is_on_host and name_of(producer) not in declined:
+                stage = max(stage, stage_of[producer] + 1)
+            else:
+                stage = max(stage, stage_of[producer])
+        stage_of[node] = stage
+        if not is_on_host:
+            stages.setdefault(stage, []).append(node)
+    return [stages[stage] for stage in sorted(stages)]
 
 
 def _readers(graph: Graph) -> dict[Value, set[Node]]:
@@ -75,17 +91,19 @@ def _readers(graph: Graph) -> dict[Value, set[Node]]:
     return readers
 
 
-def _leaves(value: Value, inside: set[Node], readers: dict[Value, set[Node]]) -> bool:
-    return value.is_graph_output() or not readers.get(value, set()) <= inside
-
-
-def _collapse(host: Graph, nodes: list[Node], outputs: list[Value], name: str) -> None:
+def _outputs_of(nodes: list[Node], readers: dict[Value, set[Node]]) -> list[Value]:
+    """List the results of `nodes` that are graph outputs, or that other nodes read."""
     inside = set(nodes)
-    inputs = dict.fromkeys(
-        value for node in nodes for value in reads(node) if value.producer() not in inside and value.const_value is None
-    )
+    results = [value for node in nodes for value in node.outputs]
+    return [value for value in results if value.is_graph_output() or not readers.get(value, set()) <= inside]
+
+
+def _replace_with_region(host: Graph, nodes: list[Node], outputs: list[Value], name: str) -> None:
+    inside = set(nodes)
+    needed = dict.fromkeys(value for node in nodes for value in reads(node) if value.producer() not in inside)
+    inputs = [value for value in needed if value.const_value is None]
     results = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]
-    host.graph.append(ir.node(REGION_OPERATOR, list(inputs), domain=REGION_DOMAIN, outputs=results, name=name))
+    host.graph.append(ir.node(REGION_OPERATOR, inputs, domain=REGION_DOMAIN, outputs=results, name=name))
     for node in nodes:
         detach(node)
     ir.convenience.replace_all_uses_with(outputs, results, replace_graph_outputs=True)

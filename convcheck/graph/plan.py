@@ -1,4 +1,7 @@
-"""A plan pins nodes to a precision or a place, for one model and one backend. Applied, it is marks on the nodes."""
+"""Plans: the precision or the place in which some nodes must run, for one model and one backend.
+
+`marked` applies a plan by marking its nodes. The passes and builds read those marks.
+"""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -14,7 +17,7 @@ ENGINES: tuple[Action, ...] = ("onnxruntime", "torch")
 WORDS: dict[Action, str] = {
     "float32": "keep in float32",
     "host": "keep off the accelerator",
-    "unfuse": "break the fusion behind",
+    "unfuse": "stop fusion after",
     "rewrite": "rewrite into equivalent operators",
     "onnxruntime": "run on ONNX Runtime",
     "torch": "run on torch",
@@ -27,14 +30,19 @@ class _Record(pydantic.BaseModel):
 
 
 class Remedy(_Record):
+    """One step of a plan: an action, and the ids of the nodes that it applies to."""
+
     action: Action
     nodes: tuple[str, ...]
     what: tuple[str, ...] = ()
-    """The nodes in words, for the reader. So is `why`."""
+    """A description of each node, for people to read."""
     why: str = ""
+    """The reason for the step, for people to read."""
 
 
 class Plan(_Record):
+    """The contents of a plan file."""
+
     format: Literal["convcheck-plan"] = "convcheck-plan"
     version: int = VERSION
     model: str
@@ -43,23 +51,27 @@ class Plan(_Record):
     steps: tuple[Remedy, ...] = ()
 
     def nodes(self, action: Action) -> set[str]:
+        """Get the ids of the nodes that `action` applies to."""
         return {name for step in self.steps if step.action == action for name in step.nodes}
 
     def with_step(self, step: Remedy) -> Self:
         return self.model_copy(update={"steps": (*self.steps, step)})
 
     def summary(self) -> list[str]:
+        """Describe each step in one line."""
         return [f"{WORDS[step.action]}: {listing(step.what or step.nodes, 4)}" for step in self.steps]
 
     def require_model(self, fingerprint: str, graph: Graph | None, label: str) -> None:
-        missing = {name for step in self.steps for name in step.nodes} - {
-            node.name for node in (graph.graph if graph else ())
-        }
+        """Raise `UsageError` unless the plan was made for this model, and the graph has all of the plan's nodes."""
         if fingerprint != self.fingerprint:
             raise UsageError(
                 f"the plan was made for another model ({self.model}), or {label} has changed since. Run repair again."
             )
-        if missing and graph is not None:
+        if graph is None:
+            return
+        planned = {name for step in self.steps for name in step.nodes}
+        missing = planned - {node.name for node in graph.graph}
+        if missing:
             raise UsageError(
                 f"the plan names nodes that the graph for these inputs lacks: {listing(sorted(missing))}. "
                 "Run repair again."
@@ -67,12 +79,13 @@ class Plan(_Record):
 
 
 def read_plan(path: Path) -> Plan:
-    class Head(pydantic.BaseModel):
+    class Header(pydantic.BaseModel):
         format: Literal["convcheck-plan"]
         version: int
 
     require_readable(path, "--plan")
-    if (version := read_model(path, Head).version) != VERSION:
+    version = read_model(path, Header).version
+    if version != VERSION:
         raise UsageError(
             f"{path} is a plan of version {version}, and this convcheck reads {VERSION}. Upgrade convcheck."
         )
@@ -80,14 +93,18 @@ def read_plan(path: Path) -> Plan:
 
 
 def marked(graph: Graph, plan: Plan | None) -> Graph:
-    """The marks go with an origin to every node that a pass puts in a node's place."""
+    """Copy the graph, and mark each node with the plan's actions for it.
+
+    The marks are node metadata, so passes copy them with the origin to the nodes that replace a marked node.
+    """
     if plan is None:
         return graph
     graph = graph.clone()
     for action in WORDS:
         names = plan.nodes(action)
-        for node in (node for node in graph.graph if node.name in names):
-            node.metadata_props[f"convcheck.plan.{action}"] = "1"
+        for node in graph.graph:
+            if node.name in names:
+                node.metadata_props[f"convcheck.plan.{action}"] = "1"
     return graph
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from convcheck.graph.model import Graph, weight_bytes
 
 LARGEST_MESSAGE = 1 << 30
-"""Bytes of weights that go into one message. Protobuf stops at 2 GB."""
+"""The most bytes of weights to put in one protobuf message. Protobuf's own limit is 2 GB."""
 
 # ONNX Runtime's shape inference cannot read external data, so shapes and axes must stay in the file.
 _LARGEST_INLINE_TENSOR = 1024
@@ -26,12 +26,12 @@ def save(graph: Graph, path: Path) -> None:
 
 
 def save_beside_weights(graph: Graph, path: Path) -> None:
-    """For a part of a graph that was loaded from the same folder. It points to that one's weights."""
+    """Write a subgraph of a graph that was loaded from the same folder. The file refers to that graph's weights."""
     ir.save(graph, path, format="protobuf")
 
 
 def export(graph: Graph, path: Path) -> None:
-    """For the user: one file, unless the weights are too large for that."""
+    """Write the graph for the user: as one file, unless the weights are too large for that."""
     if weight_bytes(graph) > LARGEST_MESSAGE:
         save(graph, path)
     else:
@@ -39,6 +39,7 @@ def export(graph: Graph, path: Path) -> None:
 
 
 def files_of(path: Path) -> list[Path]:
+    """List the files of a saved graph: the graph itself, and its weights if they are separate."""
     return [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
 
 
@@ -47,10 +48,11 @@ def load(path: Path) -> Graph:
 
 
 def to_proto(graph: Graph) -> onnx.ModelProto:
-    """One message that holds the weights too."""
+    """Serialize the graph and its weights into one protobuf message."""
     graph = graph.clone()
     for scope in graph.graphs():
         for value in scope.initializers.values():
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
     return ir.serde.serialize_model(graph)

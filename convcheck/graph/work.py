@@ -1,55 +1,65 @@
-"""How much arithmetic a node does, from its shapes."""
+"""Estimating a node's FLOPs from its shapes."""
 
 import math
 
 from convcheck.graph.model import Node, Value, attribute, spec_of
 
-_MOVES = frozenset(
-    {
-        "Identity",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Expand",
-        "Tile",
-        "Concat",
-        "Split",
-        "Slice",
-        "Pad",
-        "Cast",
-    }
-    | {"Gather", "GatherElements", "GatherND", "Shape", "Size", "Dropout"}
+_DATA_MOVEMENT = frozenset(
+    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat", "Split"}
+    | {"Slice", "Pad", "Cast", "Gather", "GatherElements", "GatherND", "Shape", "Size", "Dropout"}
 )
 
 
-def _shape(value: Value | None) -> tuple[int, ...]:
-    return (None if value is None else spec_of(value).fixed_shape) or ()
-
-
 def flops_of(node: Node) -> int:
-    """A multiply-add counts as two, and any other operator as one for each element that it reads or writes."""
-    shapes, made = [*map(_shape, node.inputs), (), (), (), ()], math.prod(_shape(node.outputs[0]))
+    """Estimate the node's FLOPs.
+
+    A multiply-add counts as two. Data movement is free. Any other operator counts one for each element of its first
+    input or of its result, whichever is larger.
+    """
+    first = _input_shape(node, 0)
+    second = _input_shape(node, 1)
+    result_size = math.prod(_shape(node.outputs[0]))
     match node.op_type:
-        case "Conv" | "ConvInteger" | "QLinearConv":
-            return 2 * made * math.prod(shapes[3 if node.op_type == "QLinearConv" else 1][1:])
+        case "Conv" | "ConvInteger":
+            return 2 * result_size * math.prod(second[1:])
+        case "QLinearConv":
+            return 2 * result_size * math.prod(_input_shape(node, 3)[1:])
         case "ConvTranspose":
-            return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
+            return 2 * math.prod(first) * math.prod(second[1:])
         case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "Gemm":
-            return 2 * made * math.prod(shapes[0][:1] if attribute(node, "transA") else shapes[0][-1:])
+            reduced_axis = first[:1] if attribute(node, "transA") else first[-1:]
+            return 2 * result_size * math.prod(reduced_axis)
         case "LSTM" | "GRU" | "RNN":
-            return 2 * math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+            weight_size = math.prod(second) + math.prod(_input_shape(node, 2))
+            return 2 * math.prod(first[:2]) * weight_size
         case "Attention":
-            return 4 * made * math.prod(shapes[1][-2:-1])
+            return 4 * result_size * math.prod(second[-2:-1])
         case "Einsum":
-            terms = attribute(node, "equation").replace(" ", "").replace("...", "").partition("->")[0].split(",")
-            sizes = {
-                letter: size
-                for term, shape in zip(terms, shapes, strict=False)
-                for letter, size in zip(term[::-1], shape[::-1], strict=False)
-            }
-            return 2 * max(math.prod(sizes.values()), made)
+            return 2 * max(_einsum_iterations(node), result_size)
         case "MaxPool" | "AveragePool":
-            return made * math.prod(attribute(node, "kernel_shape"))
-    return 0 if node.op_type in _MOVES else max(made, math.prod(shapes[0]))
+            return result_size * math.prod(attribute(node, "kernel_shape"))
+    if node.op_type in _DATA_MOVEMENT:
+        return 0
+    return max(result_size, math.prod(first))
+
+
+def _einsum_iterations(node: Node) -> int:
+    """Multiply the sizes of all the indices in the equation."""
+    equation = attribute(node, "equation").replace(" ", "").replace("...", "")
+    terms = equation.partition("->")[0].split(",")
+    sizes: dict[str, int] = {}
+    for position, term in enumerate(terms):
+        shape = _input_shape(node, position)
+        sizes.update(zip(reversed(term), reversed(shape), strict=False))
+    return math.prod(sizes.values())
+
+
+def _input_shape(node: Node, position: int) -> tuple[int, ...]:
+    return _shape(node.inputs[position]) if position < len(node.inputs) else ()
+
+
+def _shape(value: Value | None) -> tuple[int, ...]:
+    """Get the value's shape, or () if the value is absent or its shape is dynamic."""
+    if value is None:
+        return ()
+    return spec_of(value).fixed_shape or ()

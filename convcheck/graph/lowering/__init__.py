@@ -1,1 +1,1 @@
-"""The ways to write an operator with simpler ones. `convcheck.graph.lower` chooses among them."""
+"""Rewrites of operators into simpler ones. `convcheck.graph.lower` chooses among them."""

@@ -1,11 +1,12 @@
-"""Function bodies for the quantized operators that ONNX Runtime's quantizer adds to ONNX's own."""
+"""Function bodies for the quantized contrib operators (domain com.microsoft) that ONNX Runtime's quantizer emits."""
 
 import onnx
+from onnx.helper import make_function, make_node, make_opsetid
 
 from convcheck.graph.model import Node, attribute
 
 _DOMAIN = "com.microsoft"
-# Each is its float operator between DequantizeLinear and QuantizeLinear. These are the attributes that it hands on.
+# Each is a float operator between DequantizeLinear and QuantizeLinear. These attributes go to the float operator.
 _ATTRIBUTES = {
     "QLinearAdd": (),
     "QLinearMul": (),
@@ -21,33 +22,60 @@ _FIRST_OPSET_WITH_AXES = 13
 
 
 def contributed_body(node: Node, opset: int) -> onnx.FunctionProto | None:
-    if node.domain != _DOMAIN or node.op_type not in _ATTRIBUTES or opset < _FIRST_OPSET_WITH_AXES:
+    """Build a function body that dequantizes, computes in float, and quantizes. Return None if there is none."""
+    if not _has_body(node, opset):
         return None
-    handed_on = [name for name in _ATTRIBUTES[node.op_type] if name in node.attributes]
-    is_plain = not attribute(node, "channels_last") and attribute(node, "opset", opset) >= _FIRST_OPSET_WITH_AXES
-    if not is_plain or not node.attributes.keys() <= {*handed_on, "channels_last", "opset"}:
-        return None
-    formal = [f"in{position}" for position in range(len(node.inputs))]
-    given = [name if value is not None else "" for name, value in zip(formal, node.inputs, strict=True)]
-    make, nodes = onnx.helper.make_node, []
-    if node.op_type == "QLinearConcat":
-        result, operands = given[:2], given[2:]
-    else:
-        count = 6 if node.op_type in ("QLinearAdd", "QLinearMul", "QGemm") else 3
-        result, operands = given[count + (node.op_type == "QGemm") :], given[:count]
+    parameters = [f"in{position}" for position in range(len(node.inputs))]
+    # ONNX writes "" for an optional input that is left out.
+    inputs = ["" if value is None else name for name, value in zip(parameters, node.inputs, strict=True)]
+    operands, bias, output_quantization = _split_inputs(node.op_type, inputs)
+
     # Only QGemm's second operand can have a scale for each column.
     axis = 0 if attribute(node, "transB") else 1
-    floats = [f"float{start}" for start in range(0, len(operands), 3)]
-    for number, name in enumerate(floats):
-        nodes.append(make("DequantizeLinear", operands[3 * number : 3 * number + 3], [name], axis=axis))
-    options = {name: attribute(node, name) for name in handed_on}
-    if node.op_type == "QGemm" and given[6:7] not in ([], [""]):
-        nodes.append(make("Mul", [given[1], given[4]], ["bias_scale"]))
-        nodes.append(make("Cast", [given[6]], ["bias_steps"], to=onnx.TensorProto.FLOAT))
-        nodes.append(make("Mul", ["bias_steps", "bias_scale"], ["bias"]))
-        floats, options = [*floats, "bias"], {**options, "beta": options.get("alpha", 1.0)}
+    nodes = []
+    float_inputs = []
+    for start in range(0, len(operands), 3):
+        name = f"float{start}"
+        nodes.append(make_node("DequantizeLinear", operands[start : start + 3], [name], axis=axis))
+        float_inputs.append(name)
+    attributes = {name: attribute(node, name) for name in _ATTRIBUTES[node.op_type] if name in node.attributes}
+    if bias:
+        a_scale = operands[1]
+        b_scale = operands[4]
+        nodes.append(make_node("Mul", [a_scale, b_scale], ["bias_scale"]))
+        nodes.append(make_node("Cast", [bias], ["bias_steps"], to=onnx.TensorProto.FLOAT))
+        nodes.append(make_node("Mul", ["bias_steps", "bias_scale"], ["bias"]))
+        float_inputs.append("bias")
+        attributes["beta"] = attributes.get("alpha", 1.0)
+
     operator = node.op_type.removeprefix("QLinear").removeprefix("Q")
-    nodes.append(make(operator, floats, ["real" if any(result) else "y"], **options))
-    if any(result):
-        nodes.append(make("QuantizeLinear", ["real", *result], ["y"]))
-    return onnx.helper.make_function("", "", formal, ["y"], nodes, [onnx.helper.make_opsetid("", opset)])
+    if any(output_quantization):
+        nodes.append(make_node(operator, float_inputs, ["real"], **attributes))
+        nodes.append(make_node("QuantizeLinear", ["real", *output_quantization], ["y"]))
+    else:
+        nodes.append(make_node(operator, float_inputs, ["y"], **attributes))
+    return make_function("", "", parameters, ["y"], nodes, [make_opsetid("", opset)])
+
+
+def _has_body(node: Node, opset: int) -> bool:
+    if node.domain != _DOMAIN or node.op_type not in _ATTRIBUTES or opset < _FIRST_OPSET_WITH_AXES:
+        return False
+    if attribute(node, "channels_last") or attribute(node, "opset", opset) < _FIRST_OPSET_WITH_AXES:
+        return False
+    return node.attributes.keys() <= {*_ATTRIBUTES[node.op_type], "channels_last", "opset"}
+
+
+def _split_inputs(operator: str, inputs: list[str]) -> tuple[list[str], str, list[str]]:
+    """Split the inputs into the operands, the bias ("" if there is none), and the output's scale and zero point.
+
+    Each operand is three inputs in a row: the tensor, its scale and its zero point.
+    """
+    match operator:
+        case "QLinearConcat":
+            return inputs[2:], "", inputs[:2]
+        case "QGemm":
+            bias = inputs[6] if len(inputs) > 6 else ""
+            return inputs[:6], bias, inputs[7:]
+        case "QLinearAdd" | "QLinearMul":
+            return inputs[:6], "", inputs[6:]
+    return inputs[:3], "", inputs[3:]

@@ -1,4 +1,6 @@
-"""Putting an operator's ONNX function body in its place."""
+"""Replacing an operator by its ONNX function body."""
+
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -11,38 +13,44 @@ DOMAIN = "convcheck.lowered"
 
 
 def function_body(node: Node, graph: Graph) -> onnx.FunctionProto | None:
-    schema = schema_of(node, graph)
+    """Get the function that defines the node's operator. Return None if there is none that fits this node."""
     if node.domain:
         return contributed_body(node, graph.opset_imports.get("", 1))
+    schema = schema_of(node, graph)
     if schema is None or any(value is not None and value.type is None for value in node.inputs):
         return None
-    if not node.attributes.keys() <= schema.attributes.keys():  # The body would silently ignore the others.
+    if not node.attributes.keys() <= schema.attributes.keys():  # The body would silently ignore unknown attributes.
         return None
-    opset = graph.opset_imports[node.domain]
-    types = [b"" if value is None else type_proto(value).SerializeToString() for value in node.inputs]
-    plain = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
-    fitted = [v for v in schema.context_dependent_function_opset_versions if v <= opset]  # type: ignore[attr-defined]
-    if plain:
-        data = schema.get_function_with_opset_version(max(plain))  # type: ignore[attr-defined]
-    elif fitted:
-        call = ir.serde.serialize_node(node).SerializeToString()
-        data = schema.get_context_dependent_function_with_opset_version(max(fitted), call, types)  # type: ignore[attr-defined]
-    else:
+    serialized = _serialized_body(node, schema, graph.opset_imports[node.domain])
+    if not serialized:
         return None
-    if not data:
-        return None
-    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(serialized)
     defaults = [attr.default_value for attr in schema.attributes.values() if attr.default_value.name]
-    names = {default.name for default in defaults}
-    body.attribute[:] = [name for name in body.attribute if name not in names]
+    has_default = {default.name for default in defaults}
+    body.attribute[:] = [name for name in body.attribute if name not in has_default]
     body.attribute_proto.extend(defaults)
     return body
 
 
-def call_body(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> None:
-    """Put a call of `body` in the place of `node`. Inlined, its nodes get the node's origin and extend its id."""
-    wanted = {inner: value for inner, value in zip(body.output, node.outputs, strict=False) if value.name}
-    body.domain, body.name, body.output[:] = DOMAIN, name, list(wanted)
+def _serialized_body(node: Node, schema: Any, opset: int) -> bytes:
+    """Get the schema's newest function body for `opset`, or b"". ONNX's stubs for `OpSchema` lack these methods."""
+    versions = [version for version in schema.function_opset_versions if version <= opset]
+    if versions:
+        return bytes(schema.get_function_with_opset_version(max(versions)))
+    versions = [version for version in schema.context_dependent_function_opset_versions if version <= opset]
+    if versions:
+        call = ir.serde.serialize_node(node).SerializeToString()
+        types = [b"" if value is None else type_proto(value).SerializeToString() for value in node.inputs]
+        return bytes(schema.get_context_dependent_function_with_opset_version(max(versions), call, types))
+    return b""
+
+
+def replace_with_call(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> None:
+    """Replace `node` by a call of `body`, in place. Once inlined, its nodes get the node's origin and extend its id."""
+    outputs = {inner: value for inner, value in zip(body.output, node.outputs, strict=False) if value.name}
+    body.domain = DOMAIN
+    body.name = name
+    body.output[:] = list(outputs)
     for opset in body.opset_import:
         opset.version = graph.opset_imports.get(opset.domain, opset.version)
     function = ir.serde.deserialize_function(body)
@@ -51,7 +59,7 @@ def call_body(node: Node, body: onnx.FunctionProto, name: str, graph: Graph) -> 
     graph.functions[function.identifier()] = function
     graph.opset_imports[DOMAIN] = 1
     call = ir.Node(
-        DOMAIN, name, node.inputs, node.attributes, num_outputs=len(wanted), metadata_props=node.metadata_props
+        DOMAIN, name, node.inputs, node.attributes, num_outputs=len(outputs), metadata_props=node.metadata_props
     )
     assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [call], list(wanted.values()), call.outputs)
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [call], list(outputs.values()), call.outputs)

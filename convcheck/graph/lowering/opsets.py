@@ -1,32 +1,48 @@
-"""The same graph in another version of ONNX's operator set."""
+"""Converting a graph to another version of ONNX's operator set."""
 
 import onnx
 import onnx_ir as ir
 
 from convcheck.graph import storage
 from convcheck.graph.finish import finish
-from convcheck.graph.model import Graph, all_nodes, name_of, schema_of
+from convcheck.graph.model import Graph, Node, all_nodes, name_of, schema_of
 from convcheck.graph.origin import Origin, inherit_parent, origin_of
 
-_LARGEST_COPIED = 1024
+# Weights with more elements than this are not serialized for the converter.
+_LARGEST_SERIALIZED = 1024
 
 
 def with_opset(graph: Graph, version: int) -> Graph | None:
-    """None if ONNX's converter has no way there."""
-    bare, own = graph.clone(), graph.opset_imports.get("", version)
+    """Convert the graph to opset `version`. Return None if ONNX's converter cannot."""
+    if _is_unchanged_since(graph, version):
+        relabelled = graph.clone()
+        relabelled.opset_imports[""] = version
+        return relabelled
+    converted = _run_converter(graph, version)
+    if converted is None:
+        return None
+    return _finish_converted(converted, graph)
+
+
+def _is_unchanged_since(graph: Graph, version: int) -> bool:
+    """Check whether `version` is an earlier opset in which all of the graph's operators have the same definition."""
+    if version > graph.opset_imports.get("", version):
+        return False
     schemas = (schema_of(node, graph) for node in all_nodes(graph) if not node.domain)
-    if version <= own and all(schema is not None and schema.since_version <= version for schema in schemas):
-        bare.opset_imports[""] = version
-        return bare
-    # The converter takes a message, so the weights stay behind and stand as inputs meanwhile.
+    return all(schema is not None and schema.since_version <= version for schema in schemas)
+
+
+def _run_converter(graph: Graph, version: int) -> Graph | None:
+    # The converter takes one protobuf message, so large weights are passed as inputs and put back afterwards.
+    stripped = graph.clone()
     weights = {
-        n: v.const_value
-        for n, v in bare.graph.initializers.items()
-        if v.const_value is not None and v.const_value.size > _LARGEST_COPIED
+        name: value.const_value
+        for name, value in stripped.graph.initializers.items()
+        if value.const_value is not None and value.const_value.size > _LARGEST_SERIALIZED
     }
-    bare.graph.inputs.extend([bare.graph.initializers.pop(name) for name in weights])
+    stripped.graph.inputs.extend([stripped.graph.initializers.pop(name) for name in weights])
     try:
-        converted = ir.from_proto(onnx.version_converter.convert_version(storage.to_proto(bare), version))
+        converted = ir.from_proto(onnx.version_converter.convert_version(storage.to_proto(stripped), version))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return None
     for value in [value for value in converted.graph.inputs if value.name in weights]:
@@ -34,18 +50,36 @@ def with_opset(graph: Graph, version: int) -> Graph | None:
         value.const_value = weights[name_of(value)]
         converted.graph.register_initializer(value)
     converted.metadata_props.update(graph.metadata_props)
-    makers = {value.name: node for node in all_nodes(graph) for value in node.outputs}
-    by_id = {node.name: node for node in all_nodes(graph)}
+    return converted
 
-    def origin(node: ir.Node) -> Origin:
-        """A node that the converter made serves the one whose result it computes, or its reader."""
-        readers = (reader.name for reader in node.successors())
-        served = by_id.get(node.name) or makers.get(node.outputs[0].name) or by_id.get(next(readers, None))
+
+def _finish_converted(converted: Graph, original: Graph) -> Graph:
+    """Give an id, an origin and a parent to the nodes that the converter has added, which have no name or metadata."""
+    by_id = {node.name: node for node in all_nodes(original)}
+    by_output = {value.name: node for node in all_nodes(original) for value in node.outputs}
+
+    def counterpart(node: Node) -> Node | None:
+        """Find the original node with the same id or the same result."""
+        return by_id.get(node.name) or by_output.get(node.outputs[0].name)
+
+    def origin(node: Node) -> Origin:
+        """Get the origin of the node that `node` serves, and name `node` after that one if it has no name."""
+        served = counterpart(node)
+        if served is None and (reader := _first_reader(node)) is not None:
+            served = by_id.get(reader.name)
         if served is None:
             return Origin()
         if not node.name:
-            node.name = served.name if node.outputs[0].name in makers else f"{served.name}/converted"
-        inherit_parent(node, served)
+            node.name = served.name if node.outputs[0].name in by_output else f"{served.name}/converted"
         return origin_of(served)
 
+    # Readers come first, so that a parent reaches every node in a chain of added nodes.
+    for node in reversed(list(all_nodes(converted))):
+        served = counterpart(node) or _first_reader(node)
+        if served is not None:
+            inherit_parent(node, served)
     return finish(converted, origin)
+
+
+def _first_reader(node: Node) -> Node | None:
+    return next(iter(node.successors()), None)

@@ -1,78 +1,95 @@
 """Unrolling RNN, GRU and LSTM over a sequence of known length."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.graph.lowering.loops import require_few
-from convcheck.graph.lowering.rewriter import Declined, Rewrite, Rewriter, shape
+from convcheck.graph.lowering.loops import check_unrolled_size
+from convcheck.graph.lowering.rewriter import Declined, Rewrite, Rewriter, static_shape
 from convcheck.graph.model import Value
 
-_NODES_IN_A_GATE = 7
-_PLAIN_ACTIVATIONS = frozenset({"Sigmoid", "Tanh", "Relu", "Softsign", "Softplus"})
+_NODES_PER_GATE = 7
+_ACTIVATIONS_WITHOUT_PARAMETERS = frozenset({"Sigmoid", "Tanh", "Relu", "Softsign", "Softplus"})
 
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction's weights, cut into gates."""
+    """The recurrent weights of one direction, with one item for each gate, and the options for a time step."""
 
     write: Rewriter
-    recurrences: list[Value]
-    biases: list[Value]
+    recurrent_weights: list[Value]
+    recurrent_biases: list[Value]
     peepholes: list[Value]
     activations: Sequence[str]
     clip: float | None
-    resets_after: bool
+    linear_before_reset: bool
 
-    def recur(self, gate: int, h: Value) -> Value:
-        return self.write("Add", self.write("MatMul", h, self.recurrences[gate]), self.biases[gate])
+    def recurrent_term(self, gate: int, h: Value) -> Value:
+        product = self.write("MatMul", h, self.recurrent_weights[gate])
+        return self.write("Add", product, self.recurrent_biases[gate])
 
-    def activate(self, which: int, *terms: Value) -> Value:
-        total = functools.reduce(lambda a, b: self.write("Add", a, b), terms)
+    def peephole_terms(self, gate: int, c: Value) -> list[Value]:
+        return [self.write("Mul", self.peepholes[gate], c)] if self.peepholes else []
+
+    def activate(self, activation: int, *terms: Value) -> Value:
+        """Sum the terms, clip the sum, and apply the activation at this position of `activations`."""
+        total = terms[0]
+        for term in terms[1:]:
+            total = self.write("Add", total, term)
         if self.clip is not None:
             total = self.write("Max", self.write("Min", total, self.clip), -self.clip)
-        return self.write(self.activations[which], total)
-
-    def peep(self, gate: int, c: Value) -> list[Value]:
-        return [self.write("Mul", self.peepholes[gate], c)] if self.peepholes else []
+        return self.write(self.activations[activation], total)
 
 
 _Step = Callable[[_Cell, list[Value], list[Value]], list[Value]]
+"""One time step. It takes the input's term for each gate and the states, and returns the new states."""
 
 
-def _rnn(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
-    return [cell.activate(0, x[0], cell.recur(0, states[0]))]
+def _rnn_step(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
+    return [cell.activate(0, x[0], cell.recurrent_term(0, states[0]))]
 
 
-def _gru(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
-    write, h = cell.write, states[0]
-    update, reset = (cell.activate(0, x[gate], cell.recur(gate, h)) for gate in (0, 1))
-    recurred = write("Mul", reset, cell.recur(2, h)) if cell.resets_after else cell.recur(2, write("Mul", reset, h))
-    new = write("Mul", write("Sub", 1.0, update), cell.activate(1, x[2], recurred))
-    return [write("Add", new, write("Mul", update, h))]
+def _gru_step(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
+    """Compute one GRU step. ONNX orders the gates as update, reset, hidden."""
+    write = cell.write
+    h = states[0]
+    update = cell.activate(0, x[0], cell.recurrent_term(0, h))
+    reset = cell.activate(0, x[1], cell.recurrent_term(1, h))
+    if cell.linear_before_reset:
+        recurrent = write("Mul", reset, cell.recurrent_term(2, h))
+    else:
+        recurrent = cell.recurrent_term(2, write("Mul", reset, h))
+    new_share = write("Sub", 1.0, update)
+    candidate = cell.activate(1, x[2], recurrent)
+    return [write("Add", write("Mul", new_share, candidate), write("Mul", update, h))]
 
 
-def _lstm(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
-    write, (h, c) = cell.write, states
-    admit, forget = (cell.activate(0, x[gate], cell.recur(gate, h), *cell.peep(gate, c)) for gate in (0, 2))
-    c = write("Add", write("Mul", forget, c), write("Mul", admit, cell.activate(1, x[3], cell.recur(3, h))))
-    emit = cell.activate(0, x[1], cell.recur(1, h), *cell.peep(1, c))
-    return [write("Mul", emit, write(cell.activations[2], c)), c]
+def _lstm_step(cell: _Cell, x: list[Value], states: list[Value]) -> list[Value]:
+    """Compute one LSTM step. ONNX orders the gates as input, output, forget, cell."""
+    write = cell.write
+    h, c = states
+    input_gate = cell.activate(0, x[0], cell.recurrent_term(0, h), *cell.peephole_terms(0, c))
+    forget_gate = cell.activate(0, x[2], cell.recurrent_term(2, h), *cell.peephole_terms(2, c))
+    retained = write("Mul", forget_gate, c)
+    candidate = cell.activate(1, x[3], cell.recurrent_term(3, h))
+    c = write("Add", retained, write("Mul", input_gate, candidate))
+    output_gate = cell.activate(0, x[1], cell.recurrent_term(1, h), *cell.peephole_terms(1, c))
+    return [write("Mul", output_gate, write(cell.activations[2], c)), c]
 
 
 def _unroll(
     step: _Step,
-    usual: Sequence[str],
+    default_activations: Sequence[str],
     write: Rewriter,
     x: Value,
     w: Value,
     r: Value,
     bias: Value | None = None,
     lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
     activations: Sequence[str] = (),
@@ -83,54 +100,84 @@ def _unroll(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Value]:
-    if input_forget or not set(activations) <= _PLAIN_ACTIVATIONS:
+    """Unroll a recurrent operator. Return the hidden state at every time step, followed by the final states."""
+    if input_forget or not set(activations) <= _ACTIVATIONS_WITHOUT_PARAMETERS:
         raise Declined
-    x = write("Transpose", x, perm=[1, 0, 2]) if layout else x
-    (length, batch, _), (ways, rows, size) = shape(x), shape(r)
-    bias = bias or write.constant(np.zeros((ways, 2 * rows)), x.dtype)
+    if layout:
+        x = write("Transpose", x, perm=[1, 0, 2])
+    length, batch, _ = static_shape(x)
+    directions, gate_rows, size = static_shape(r)
+    if bias is None:
+        bias = write.constant(np.zeros((directions, 2 * gate_rows)), x.dtype)
     zeros = write.constant(np.zeros((batch, size)), x.dtype)
     if not length:
         raise Declined
+    gate_count = gate_rows // size
+    check_unrolled_size(write, length * directions * gate_count * _NODES_PER_GATE)
+    initial_states = [initial_h, initial_c] if step is _lstm_step else [initial_h]
 
-    require_few(write, length * ways * _NODES_IN_A_GATE * rows // size)
-
-    def gates(weights: Value, way: int) -> list[Value]:
-        own = write.take(weights, way)
-        return [write.take(own, range(start, start + size)) for start in range(0, shape(own)[0], size)]
-
-    sequences, finals = [], []
-    for way in range(ways):
-        biases, count = gates(bias, way), rows // size
+    sequences = []
+    final_states = []
+    for index in range(directions):
+        biases = _split_gates(write, bias, index, size)  # Those for the input come first, then the recurrent ones.
         cell = _Cell(
             write,
-            [write("Transpose", gate) for gate in gates(r, way)],
-            biases[count:],
-            gates(peepholes, way) if peepholes is not None else [],
-            activations[way * len(usual) :] or activations or usual,
-            clip,
-            bool(linear_before_reset),
+            recurrent_weights=[write("Transpose", weight) for weight in _split_gates(write, r, index, size)],
+            recurrent_biases=biases[gate_count:],
+            peepholes=[] if peepholes is None else _split_gates(write, peepholes, index, size),
+            activations=activations[index * len(default_activations) :] or activations or default_activations,
+            clip=clip,
+            linear_before_reset=bool(linear_before_reset),
         )
-        projected = [
-            write("Add", write("MatMul", x, write("Transpose", gate)), own)
-            for gate, own in zip(gates(w, way), biases, strict=False)
-        ]
-        states = [zeros if given is None else write.take(given, way, layout) for given in (h, c)[: 1 + (step is _lstm)]]
-        seen = {}
-        for time in range(length)[:: -1 if direction == "reverse" or way else 1]:
-            stepped = step(cell, [write.take(gate, time) for gate in projected], states)
-            seen[time] = stepped[0]
-            if lengths is not None:
-                live = write.reshape(write("Greater", lengths, time), batch, 1)
-                stepped = [write("Where", live, new, old) for new, old in zip(stepped, states, strict=True)]
-                seen[time] = write("Where", live, seen[time], zeros)
-            states = stepped
-        sequences.append(write.stack([seen[time] for time in range(length)], layout))
-        finals.append(states)
-    return [write.stack(sequences, 1 + layout), *(write.stack(states, layout) for states in zip(*finals, strict=True))]
+        input_terms = []
+        for weight, input_bias in zip(_split_gates(write, w, index, size), biases, strict=False):
+            product = write("MatMul", x, write("Transpose", weight))
+            input_terms.append(write("Add", product, input_bias))
+        states = [zeros if initial is None else write.take(initial, index, layout) for initial in initial_states]
+        is_reversed = direction == "reverse" or index > 0
+        times = reversed(range(length)) if is_reversed else range(length)
+        outputs, states = _run_steps(step, cell, input_terms, states, times, lengths, zeros)
+        sequences.append(write.stack(outputs, layout))
+        final_states.append(states)
+
+    y = write.stack(sequences, 1 + layout)
+    return [y, *(write.stack(states, layout) for states in zip(*final_states, strict=True))]
+
+
+def _split_gates(write: Rewriter, weights: Value, direction: int, size: int) -> list[Value]:
+    """Take one direction's weights, and split them into `size` rows for each gate."""
+    rows = write.take(weights, direction)
+    return [write.take(rows, range(start, start + size)) for start in range(0, static_shape(rows)[0], size)]
+
+
+def _run_steps(
+    step: _Step,
+    cell: _Cell,
+    input_terms: list[Value],
+    states: list[Value],
+    times: Iterable[int],
+    lengths: Value | None,
+    zeros: Value,
+) -> tuple[list[Value], list[Value]]:
+    """Add the time steps of one direction. Return the outputs from first to last time, and the final states."""
+    write = cell.write
+    batch = static_shape(zeros)[0]
+    outputs = {}
+    for time in times:
+        new_states = step(cell, [write.take(term, time) for term in input_terms], states)
+        output = new_states[0]
+        if lengths is not None:
+            # Past the end of its sequence, a row keeps its states and outputs zeros.
+            is_active = write.reshape(write("Greater", lengths, time), batch, 1)
+            new_states = [write("Where", is_active, new, old) for new, old in zip(new_states, states, strict=True)]
+            output = write("Where", is_active, output, zeros)
+        outputs[time] = output
+        states = new_states
+    return [outputs[time] for time in sorted(outputs)], states
 
 
 REWRITES: dict[str, Rewrite] = {
-    "RNN": functools.partial(_unroll, _rnn, ["Tanh"]),
-    "GRU": functools.partial(_unroll, _gru, ["Sigmoid", "Tanh"]),
-    "LSTM": functools.partial(_unroll, _lstm, ["Sigmoid", "Tanh", "Tanh"]),
+    "RNN": functools.partial(_unroll, _rnn_step, ["Tanh"]),
+    "GRU": functools.partial(_unroll, _gru_step, ["Sigmoid", "Tanh"]),
+    "LSTM": functools.partial(_unroll, _lstm_step, ["Sigmoid", "Tanh", "Tanh"]),
 }
