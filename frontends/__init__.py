@@ -1,1 +1,1 @@
-"""Frontends: each recognises a kind of model, runs it in its framework, and translates it."""
+"""The frontends. Each recognises one kind of model, runs it in its framework, and translates it to the graph."""

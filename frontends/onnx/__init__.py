@@ -29,7 +29,7 @@ class OnnxFrontend:
         if isinstance(model, Path):
             return OnnxSource(read_file(model), model, example)
         if isinstance(model, onnx.ModelProto):
-            # A copy, because onnx-ir renames the tensors of the message that it wraps.
+            # The proto is copied, because onnx-ir renames the tensors of the message that it wraps.
             model = ir.serde.deserialize_model(onnx.ModelProto.FromString(model.SerializeToString()))
         assert isinstance(model, ir.Model)
         return OnnxSource(model, None, example)

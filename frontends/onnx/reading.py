@@ -11,6 +11,7 @@ from convcheck.graph.model import Graph, all_nodes
 
 
 def read_file(path: Path) -> Graph:
+    """Read an ONNX file, and check each file of external data that it refers to."""
     damaged = f"{path} starts like an ONNX model but is cut short or damaged"
     try:
         graph = storage.load(path)
@@ -21,21 +22,22 @@ def read_file(path: Path) -> Graph:
     for scope in graph.graphs():
         for value in scope.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _located(value.const_value, path)
+                value.const_value = _resolve_external_data(value.const_value, path)
     for node in all_nodes(graph):
         for name, attr in list(node.attributes.items()):
             if isinstance(attr.value, ir.ExternalTensor):
-                node.attributes[name] = ir.AttrTensor(name, ir.tensor(_located(attr.value, path).numpy()))
+                array = _resolve_external_data(attr.value, path).numpy()
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(array))
     return graph
 
 
-def _located(tensor: ir.ExternalTensor, model: Path) -> ir.ExternalTensor:
-    """The tensor under its file's real path, once that is known to be whole and inside the model's folder."""
+def _resolve_external_data(tensor: ir.ExternalTensor, model: Path) -> ir.ExternalTensor:
+    """Give the tensor its file's real path, after checking that the file is complete and in the model's folder."""
     file = (model.parent / tensor.location).resolve()
     # In a model hub's cache, the model and its data are both links into one other folder.
     if not any(file.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
         raise UsageError(
-            f"{model} wants weights from '{tensor.location}', which is outside its folder. "
+            f"{model} reads weights from '{tensor.location}', which is outside its folder. "
             "Save the model with its data beside it."
         )
     if not file.is_file():
@@ -43,7 +45,9 @@ def _located(tensor: ir.ExternalTensor, model: Path) -> ir.ExternalTensor:
             f"{model} keeps its weights in '{tensor.location}', which is missing. Put it beside the model."
         )
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise UsageError(f"'{tensor.location}', the weights of {model}, is cut short. Save or download it again.")
+        raise UsageError(
+            f"{model} keeps its weights in '{tensor.location}', which is cut short. Save or download it again."
+        )
     return ir.ExternalTensor(
         file, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=tensor.name or ""
     )

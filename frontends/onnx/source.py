@@ -24,19 +24,19 @@ class OnnxSource(Source):
         for spec in self._inputs:
             if spec.dtype in (None, "object"):
                 raise UsageError(f"input '{spec.name}' of {label} is not a tensor of numbers, so it cannot be fed.")
-        leaves = [to_array(leaf) for _, leaf in leaf_paths(example)]
-        self._example = dict(zip((spec.name for spec in self._inputs), leaves, strict=False)) or None
+        arrays = [to_array(leaf) for _, leaf in leaf_paths(example)]
+        self._example = dict(zip((spec.name for spec in self._inputs), arrays, strict=False)) or None
         self._stand_in: str | None = None
         self._notes: tuple[str, ...] = ()
-        first = evaluators.first()
+        evaluator = evaluators.first()
         try:
-            self._build = first.build(model) if path is None else first.build_from_source(path, (), ())
+            self._build = evaluator.build(model) if path is None else evaluator.build_from_source(path, (), ())
         except Unsupported as refusal:
             try:
                 self._stand_in, self._build = evaluators.build_second(self._graph)
             except CheckStopped as error:
                 raise UsageError(
-                    f"nothing here can run {label}, so it has no reference. {refusal}; {error}."
+                    f"no installed runtime can run {label}, so it has no reference. {refusal}; {error}."
                 ) from error
             self._notes = (f"the {self._stand_in} backend computes the reference, because {refusal}",)
 
@@ -55,14 +55,14 @@ class OnnxSource(Source):
         return digest_of(self._graph)
 
     def intermediates(self, inputs: Tensors) -> Iterator[Intermediate]:
-        makers = {
-            name_of(v): node
-            for node in varying_nodes(self._graph)
-            for v in node.outputs
-            if is_used(v) and spec_of(v).dtype
-        }
-        for name, array in evaluators.build_plain(exposing(self._graph, set(makers))).run(inputs).items():
-            yield Intermediate(name, origin_of(makers[name]) if name in makers else Origin(), array)
+        origins = {}
+        for node in varying_nodes(self._graph):
+            for value in node.outputs:
+                if is_used(value) and spec_of(value).dtype:
+                    origins[name_of(value)] = origin_of(node)
+        build = evaluators.build_plain(exposing(self._graph, set(origins)))
+        for name, array in build.run(inputs).items():
+            yield Intermediate(name, origins.get(name, Origin()), array)
 
     def run(self, inputs: Tensors) -> Tensors:
         return self._build.run(inputs)
@@ -72,6 +72,6 @@ class OnnxSource(Source):
 
 
 def _origin(node: Node) -> Origin:
-    """Exporters put the module's path in a node's name, as in `/encoder/layer.0/MatMul`."""
+    """Get a node's origin from its name, where exporters put the module's path: `/encoder/layer.0/MatMul`."""
     scopes = (node.name or "").strip("/").split("/")[:-1]
     return Origin(module=".".join(scopes), operator=node.op_type)

@@ -8,9 +8,9 @@ from pathlib import Path
 from convcheck.errors import UsageError
 from convcheck.plugins import LoadOptions, Source
 
-from .sniffing import sniff
+from .formats import detect_format
 
-_NEEDED = ("tensorflow", "tf2onnx")
+_REQUIRED_PACKAGES = ("tensorflow", "tf2onnx")
 
 
 class TensorFlowFrontend:
@@ -18,22 +18,25 @@ class TensorFlowFrontend:
 
     def recognises(self, model: object) -> bool:
         if isinstance(model, Path):
-            return sniff(model) is not None
-        tf = sys.modules.get("tensorflow")  # Whoever holds a TensorFlow model has imported it.
-        return tf is not None and (
-            isinstance(model, tf.Module | tf.types.experimental.Callable | tf.__internal__.tracking.Trackable)
-        )
+            return detect_format(model) is not None
+        tf = sys.modules.get("tensorflow")
+        if tf is None:  # A live TensorFlow model cannot exist unless TensorFlow is already imported.
+            return False
+        from .private_tensorflow import is_trackable
+
+        return isinstance(model, tf.Module | tf.types.experimental.Callable) or is_trackable(model)
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
-        if not all(map(importlib.util.find_spec, _NEEDED)):
+        if not all(map(importlib.util.find_spec, _REQUIRED_PACKAGES)):
+            label = model if isinstance(model, Path) else "the model"
             raise UsageError(
-                f"{model if isinstance(model, Path) else 'the model'} needs TensorFlow and tf2onnx. "
-                'Run pip install ".[tensorflow]" in the convcheck checkout.'
+                f'{label} needs TensorFlow and tf2onnx. Run pip install ".[tensorflow]" in the convcheck checkout.'
             )
-        if isinstance(model, Path):  # This is a worker, so the user's own choice of Keras's backend is not touched.
+        if isinstance(model, Path):
+            # Files are loaded in a worker, so this does not change the Keras backend of the user's own process.
             os.environ["KERAS_BACKEND"] = "tensorflow"
-        from . import loading
+        from . import loading  # This imports TensorFlow.
 
-        return (
-            loading.from_file(model, options) if isinstance(model, Path) else loading.from_live(model, options, example)
-        )
+        if isinstance(model, Path):
+            return loading.from_file(model, options)
+        return loading.from_live(model, options, example)

@@ -1,4 +1,4 @@
-"""Loading .keras and .h5 files, with the Keras that can read each."""
+"""Loading .keras and .h5 files, with Keras 3 or with tf_keras, which reads the files of Keras 2."""
 
 import contextlib
 import importlib
@@ -17,12 +17,13 @@ import h5py
 
 from convcheck.errors import UsageError, brief
 
-from .vetting import vet_keras
+from .code_scan import scan_keras_config
 
 _ONLY_WEIGHTS = "{path} holds no model, only weights or other data. Save the whole model with model.save(path)."
 
 
 def load_keras(path: Path, is_h5: bool, trust_code: bool) -> Any:
+    """Load a Keras model. Without `trust_code`, it may hold only Keras's own layers."""
     try:
         version, text = _read_h5(path) if is_h5 else _read_archive(path)
         config = json.loads(text)
@@ -30,17 +31,17 @@ def load_keras(path: Path, is_h5: bool, trust_code: bool) -> Any:
         raise
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} is cut short or damaged ({brief(error)}). Save or download it again.") from error
-    has_legacy = importlib.util.find_spec("tf_keras") is not None
-    keras = importlib.import_module("tf_keras" if version.startswith("2") and has_legacy else "keras")
+    has_keras_2 = importlib.util.find_spec("tf_keras") is not None
+    keras = importlib.import_module("tf_keras" if version.startswith("2") and has_keras_2 else "keras")
     if not trust_code:
-        vet_keras(path, config, _own_classes(keras))
+        scan_keras_config(path, config, _builtin_classes(keras))
     options = {
         "compile": False,
         "safe_mode": not trust_code,
-        "custom_objects": _custom(text, path) if trust_code else {},
+        "custom_objects": _import_custom_objects(text, path) if trust_code else {},
     }
     try:
-        with _named_for_keras(path, ".h5" if is_h5 else ".keras") as link:
+        with _with_suffix(path, ".h5" if is_h5 else ".keras") as link:
             return keras.models.load_model(str(link), **options)
     except Exception as error:
         raise UsageError(
@@ -50,27 +51,36 @@ def load_keras(path: Path, is_h5: bool, trust_code: bool) -> Any:
 
 
 def _read_h5(path: Path) -> tuple[str, str]:
+    """Read the Keras version and the JSON config from an .h5 file."""
     with h5py.File(path) as file:
         if "model_config" not in file.attrs:
             raise UsageError(_ONLY_WEIGHTS.format(path=path))
-        texts = (file.attrs.get(name, "2") for name in ("keras_version", "model_config"))
-        version, config = (text.decode() if isinstance(text, bytes) else str(text) for text in texts)
-    return version, config
+        return _as_text(file.attrs.get("keras_version", "2")), _as_text(file.attrs["model_config"])
+
+
+def _as_text(attribute: object) -> str:
+    return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
 
 
 def _read_archive(path: Path) -> tuple[str, str]:
+    """Read the Keras version and the JSON config from a .keras archive, or from one that is saved as a folder."""
     root = path if path.is_dir() else zipfile.Path(path)
-    return json.loads((root / "metadata.json").read_text())["keras_version"], (root / "config.json").read_text()
+    metadata = json.loads((root / "metadata.json").read_text())
+    return metadata["keras_version"], (root / "config.json").read_text()
 
 
-def _own_classes(keras: ModuleType) -> set[str]:
-    homes = (keras, keras.layers, keras.initializers, keras.regularizers, keras.constraints, keras.mixed_precision)
+def _builtin_classes(keras: ModuleType) -> set[str]:
+    """Name Keras's own classes, including those that a config may hold but its public modules do not export."""
+    modules = (keras, keras.layers, keras.initializers, keras.regularizers, keras.constraints, keras.mixed_precision)
     unlisted = {"Functional", "Policy", "FloatDTypePolicy", "TensorShape", "TypeSpec"}
-    return unlisted | {name for home in homes for name, value in vars(home).items() if isinstance(value, type)}
+    return unlisted | {name for module in modules for name, value in vars(module).items() if isinstance(value, type)}
 
 
-def _custom(config: str, path: Path) -> dict[str, Any]:
-    """What the modules that the file names define, where they lie beside it or in the current folder."""
+def _import_custom_objects(config: str, path: Path) -> dict[str, Any]:
+    """Import the modules that a config names, and collect what they define.
+
+    The modules may be in the file's folder or the current one.
+    """
     sys.path += [str(path.parent.absolute()), str(Path.cwd())]
     found: dict[str, Any] = {}
     for name in set(re.findall(r'"module": "([\w.]+)"', config)) - {"__main__", "builtins"}:
@@ -82,11 +92,12 @@ def _custom(config: str, path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _named_for_keras(path: Path, suffix: str) -> Iterator[Path]:
-    """Keras goes by the suffix."""
+def _with_suffix(path: Path, suffix: str) -> Iterator[Path]:
+    """Give a path to the file that ends in `suffix`, since Keras chooses its reader by the suffix."""
     if path.suffix == suffix or path.is_dir():
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, f"model{suffix}")).symlink_to(path.resolve())
+        link = Path(folder, f"model{suffix}")
+        link.symlink_to(path.resolve())
         yield link

@@ -11,34 +11,35 @@ import tensorflow as tf
 from convcheck.errors import Unsupported, brief
 from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Intermediate, Source
-from convcheck.tensors import Tensors, named_leaves, to_array
+from convcheck.tensors import Array, Dim, Tensors, named_leaves, to_array
 
-from .calling import Calling
-from .layers import Layers
-from .translating import from_function, inner_tensors
+from .calling import CallingConvention
+from .layers import LayerScopes
+from .translating import from_function, intermediate_tensors
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class TensorFlowSource(Source):
-    calling: Calling
+    convention: CallingConvention
     kind: str
     model: Any = None
-    """What owns the variables, which a function does not keep alive."""
+    """The object that owns the variables. It is held because a function does not keep them alive."""
     notes: tuple[str, ...] = ()
-    took: tuple[str, ...] = ()
+    used_options: tuple[str, ...] = ()
+    """The load options that apply to this form of model."""
 
     def describe(self) -> Description:
         return Description(
             framework="tensorflow",
             kind=self.kind,
-            inputs=self.calling.inputs,
-            example=self.calling.example,
+            inputs=self.convention.inputs,
+            example=self.convention.example,
             notes=self.notes,
             libraries=("tensorflow", "tensorflow-cpu", "keras", "tf2onnx"),
             self_contained=True,
-            took=self.took,
+            took=self.used_options,
         )
 
     def fingerprint(self) -> str | None:
@@ -49,45 +50,52 @@ class TensorFlowSource(Source):
         return digest.hexdigest() if variables else None
 
     def run(self, inputs: Tensors) -> Tensors:
-        results = self.calling.call({name: tf.constant(array) for name, array in inputs.items()})
+        results = self.convention.call({name: tf.constant(array) for name, array in inputs.items()})
         return {name: to_array(leaf) for name, leaf in named_leaves(results, taken=inputs).items()}
 
     @contextlib.contextmanager
     def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
-        """As a graph, which is how TensorFlow is deployed."""
-        function, tensors = tf.function(self.calling.call), {name: tf.constant(x) for name, x in inputs.items()}
+        """Run the model as a `tf.function`, since TensorFlow models are deployed as graphs."""
+        function = tf.function(self.convention.call)
+        tensors = {name: tf.constant(array) for name, array in inputs.items()}
         yield lambda: function(tensors)
 
     def translate(self, inputs: Tensors) -> Graph:
-        """With the model's dynamic dimensions, or failing that, with the sample's sizes."""
         outputs = list(self.run(inputs))
-        return self._traced(
-            inputs, lambda function, layers: from_function(function, list(inputs), outputs, layers.origin)
+        return self._with_trace(
+            inputs, lambda function, scopes: from_function(function, list(inputs), outputs, scopes.origin)
         )
 
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
-        return self._traced(inputs, lambda function, layers: inner_tensors(function, inputs, layers.origin))
+        return self._with_trace(inputs, lambda function, scopes: intermediate_tensors(function, inputs, scopes.origin))
 
-    def _traced(self, inputs: Tensors, use: Callable[[Any, Layers], _T]) -> _T:
-        declared = {spec.name: spec.shape for spec in self.calling.inputs}
-        loose = {
-            name: array.shape
-            if (shape := declared[name]) is None
-            else [d if isinstance(d, int) else None for d in shape]
-            for name, array in inputs.items()
-        }
+    def _with_trace(self, inputs: Tensors, use: Callable[[Any, LayerScopes], _T]) -> _T:
+        """Trace the model to a concrete function, and pass that to `use`.
+
+        The first attempt keeps the model's dynamic dimensions. If either step fails, the second has the sample's sizes.
+        """
+        declared = {spec.name: spec.shape for spec in self.convention.inputs}
+        dynamic_shapes = {name: _dynamic_shape(declared[name], array) for name, array in inputs.items()}
+        fixed_shapes = {name: array.shape for name, array in inputs.items()}
         outputs = list(self.run(inputs))
 
         def flat(*tensors: Any) -> list[Any]:
-            leaves = named_leaves(self.calling.call(dict(zip(inputs, tensors, strict=True))), taken=inputs)
+            leaves = named_leaves(self.convention.call(dict(zip(inputs, tensors, strict=True))), taken=inputs)
             return [tf.convert_to_tensor(leaves[name]) for name in outputs]
 
-        for shapes in (loose, {name: array.shape for name, array in inputs.items()}):
+        for shapes in (dynamic_shapes, fixed_shapes):
             specs = [tf.TensorSpec(shapes[name], array.dtype) for name, array in inputs.items()]
             try:
-                with Layers(self.model) as layers:
+                with LayerScopes(self.model) as scopes:
                     function = tf.function(flat).get_concrete_function(*specs)
-                return use(function, layers)
+                return use(function, scopes)
             except Exception as error:
                 failure = error
         raise Unsupported(f"tf2onnx cannot translate the model: {brief(failure)}") from failure
+
+
+def _dynamic_shape(declared: tuple[Dim, ...] | None, sample: Array) -> tuple[int | None, ...]:
+    """Get the declared shape with None for each dynamic size, or the sample's shape if none is declared."""
+    if declared is None:
+        return sample.shape
+    return tuple(size if isinstance(size, int) else None for size in declared)

@@ -1,13 +1,14 @@
-"""The torch frontend: every form in which people keep a torch model."""
+"""The torch frontend: pickled modules, TorchScript, exported programs, torchvision names and live models."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
 from convcheck.plugins import LoadOptions, Source
 
-from .sniffing import sniff
+from .formats import detect_format
 
-TORCHVISION = "torchvision:"
+_TORCHVISION_PREFIX = "torchvision:"
 
 
 class TorchFrontend:
@@ -15,19 +16,19 @@ class TorchFrontend:
 
     def recognises(self, model: object) -> bool:
         if isinstance(model, Path):
-            return model.is_file() and sniff(model) is not None
+            return model.is_file() and detect_format(model) is not None
         if isinstance(model, str):
-            return model.startswith(TORCHVISION)
-        torch = sys.modules.get("torch")  # Whoever holds a torch model has imported torch.
+            return model.startswith(_TORCHVISION_PREFIX)
+        torch = sys.modules.get("torch")  # A live torch model cannot exist unless torch is already imported.
         return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
-        from . import loading
+        from . import loading  # This imports torch.
 
         if isinstance(model, Path):
             source = loading.from_file(model, options)
         elif isinstance(model, str):
-            source = loading.from_torchvision(model.removeprefix(TORCHVISION), options)
+            source = loading.from_torchvision(model.removeprefix(_TORCHVISION_PREFIX), options)
         else:
             source = loading.from_live(model, options, example)
-        return loading.with_options(source, options)
+        return dataclasses.replace(source, options=options)

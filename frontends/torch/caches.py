@@ -1,40 +1,56 @@
-"""Hugging Face's key and value caches, which are objects that exporters refuse, as plain containers."""
+"""Converting Hugging Face's key and value caches to plain containers and back, since exporters refuse the objects."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-_HALVES = ("self_attention_cache", "cross_attention_cache")
+_ENCODER_DECODER_PARTS = ("self_attention_cache", "cross_attention_cache")
 
 
 def _is_cache(value: object) -> bool:
-    return any(kind.__name__ == "Cache" and kind.__module__.startswith("transformers") for kind in type(value).__mro__)
+    return any(base.__name__ == "Cache" and base.__module__.startswith("transformers") for base in type(value).__mro__)
+
+
+def _is_encoder_decoder(cache: object) -> bool:
+    return hasattr(cache, _ENCODER_DECODER_PARTS[0])
 
 
 def opened(value: Any) -> Any:
-    """`value`, with each cache in it as a list of its layers' `key` and `value`."""
+    """Replace each cache in `value` with a list that has a dict of `key` and `value` for each layer."""
     if _is_cache(value):
-        if hasattr(value, _HALVES[0]):
-            return {half: opened(getattr(value, half)) for half in _HALVES}
+        if _is_encoder_decoder(value):
+            return {part: opened(getattr(value, part)) for part in _ENCODER_DECODER_PARTS}
         return [{"key": layer.keys, "value": layer.values} for layer in value.layers]
     if isinstance(value, Mapping):
         items = {key: opened(item) for key, item in value.items()}
-        return value if all(items[key] is item for key, item in value.items()) else items
+        is_unchanged = all(items[key] is item for key, item in value.items())
+        return value if is_unchanged else items
     if type(value) in (tuple, list):
         return type(value)(map(opened, value))
     return value
 
 
-def closed(value: Any, like: Any) -> Any:
-    """The reverse, for arguments. Each cache is a new one, since the model appends to it."""
-    if _is_cache(like):
-        cache = copy.copy(like)
-        if hasattr(like, _HALVES[0]):
-            vars(cache).update({half: closed(value[half], getattr(like, half)) for half in _HALVES})
-            cache.is_updated = dict(like.is_updated)
-            return cache
-        cache.layers = list(map(copy.copy, like.layers))
-        for layer, tensors in zip(cache.layers, value, strict=True):
-            layer.keys, layer.values = tensors["key"], tensors["value"]
+def closed(value: Any, template: Any) -> Any:
+    """Undo `opened` on a model's arguments: rebuild a cache wherever `template` has one.
+
+    Each cache is a new object, because the model appends to it.
+    """
+    if _is_cache(template):
+        return _rebuild_cache(value, template)
+    if type(template) is dict:
+        return {key: closed(item, template[key]) for key, item in value.items()}
+    return value
+
+
+def _rebuild_cache(value: Any, template: Any) -> Any:
+    cache = copy.copy(template)
+    if _is_encoder_decoder(template):
+        for part in _ENCODER_DECODER_PARTS:
+            vars(cache)[part] = closed(value[part], getattr(template, part))
+        cache.is_updated = dict(template.is_updated)
         return cache
-    return {key: closed(item, like[key]) for key, item in value.items()} if type(like) is dict else value
+    cache.layers = list(map(copy.copy, template.layers))
+    for layer, tensors in zip(cache.layers, value, strict=True):
+        layer.keys = tensors["key"]
+        layer.values = tensors["value"]
+    return cache

@@ -1,4 +1,4 @@
-"""How named tensors become the arguments of a model's `forward`."""
+"""Calling conventions: how named tensors become the arguments of a model's `forward`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,27 +9,30 @@ import numpy as np
 import torch
 from torch import nn
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from convcheck.errors import UsageError, brief
 from convcheck.tensors import BFLOAT16, Array, Tensors, TensorSpec, to_array
 
+from . import private
 from .caches import closed, opened
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_MOST_UNNAMED_INPUTS = 16
+_MAX_VARIADIC_INPUTS = 16
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallingConvention:
+    """A model's named inputs, and the way to pass them to it."""
+
     inputs: tuple[TensorSpec, ...]
     bind: Callable[[Mapping[str, torch.Tensor]], Arguments]
+    """The function that arranges named tensors as positional and keyword arguments."""
     example: Tensors | None = None
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
-    """A copy, since a model may change its inputs in place."""
+    """Copy an array into a tensor. They must not share memory, since a model may change its inputs in place."""
     if array.dtype == BFLOAT16:
         return torch.tensor(array.astype(np.float32), dtype=torch.bfloat16, device=device)
     return torch.from_numpy(np.array(array, order="C")).to(device)
@@ -39,89 +42,109 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def of_module(module: nn.Module, example: object) -> Calling:
-    signature = _signature(module)
-    return _by_signature(signature) if example is None else _by_example(signature, example)
+def of_module(module: nn.Module, example: object) -> CallingConvention:
+    """Derive a module's convention from the example inputs, or without them, from the signature of `forward`."""
+    signature = _forward_signature(module)
+    return _from_signature(signature) if example is None else _from_example(signature, example)
 
 
-def _signature(module: nn.Module) -> inspect.Signature:
+def _forward_signature(module: nn.Module) -> inspect.Signature:
     if not isinstance(module, torch.jit.ScriptModule):
         return inspect.signature(module.forward)
-    parameter = inspect.Parameter
-    return inspect.Signature(
-        [
-            parameter(
-                a.name, parameter.POSITIONAL_OR_KEYWORD, default=None if a.has_default_value() else parameter.empty
-            )
-            for a in module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
-        ]
-    )
+    parameters = []
+    for argument in private.forward_arguments(module):
+        default = None if argument.has_default_value() else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(argument.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)
 
 
-def _by_signature(signature: inspect.Signature) -> Calling:
-    names: list[str] = []
+def _from_signature(signature: inspect.Signature) -> CallingConvention:
+    """Make each parameter an input. `*args` gives the optional inputs `args.0`, `args.1` and so on."""
+    inputs: list[TensorSpec] = []
     positional: list[str] = []
-    required: set[str] = set()
     for parameter in signature.parameters.values():
-        if parameter.kind == parameter.VAR_KEYWORD:
-            continue
-        is_variadic = parameter.kind == parameter.VAR_POSITIONAL
-        own = [f"{parameter.name}.{n}" for n in range(_MOST_UNNAMED_INPUTS)] if is_variadic else [parameter.name]
-        names += own
-        positional += own if parameter.kind != parameter.KEYWORD_ONLY else []
-        required |= set(own) if parameter.default is parameter.empty and not is_variadic else set()
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            names = [f"{parameter.name}.{index}" for index in range(_MAX_VARIADIC_INPUTS)]
+            inputs += [TensorSpec(name, optional=True) for name in names]
+            positional += names
+        elif parameter.kind != parameter.VAR_KEYWORD:
+            inputs.append(TensorSpec(parameter.name, optional=parameter.default is not parameter.empty))
+            if parameter.kind != parameter.KEYWORD_ONLY:
+                positional.append(parameter.name)
 
     def bind(tensors: Mapping[str, torch.Tensor]) -> Arguments:
-        leading = next((index for index, name in enumerate(positional) if name not in tensors), len(positional))
-        by_keyword = {name: tensor for name, tensor in tensors.items() if name not in positional[:leading]}
-        return tuple(tensors[name] for name in positional[:leading]), by_keyword
+        first_missing = next((index for index, name in enumerate(positional) if name not in tensors), len(positional))
+        by_position = positional[:first_missing]
+        kwargs = {name: tensor for name, tensor in tensors.items() if name not in by_position}
+        return tuple(tensors[name] for name in by_position), kwargs
 
-    return Calling(tuple(TensorSpec(name, optional=name not in required) for name in names), bind)
+    return CallingConvention(tuple(inputs), bind)
 
 
-def _by_example(signature: inspect.Signature, example: object) -> Calling:
-    """Each tensor in the example is an input, however deep it lies. The other values stay as they are."""
-    args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (example, {})
-    try:
-        bound = signature.bind(*(args if isinstance(args, tuple | list) else [args]), **kwargs)
-    except TypeError as error:
-        raise UsageError(f"the example inputs do not fit forward{signature}: {brief(error)}.") from error
-    paths, structure = pytree.tree_flatten_with_path(opened(dict(bound.arguments)))
-    keywords: set[object] = {
-        pytree.MappingKey(p.name) for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD
-    }
+def _from_example(signature: inspect.Signature, example: object) -> CallingConvention:
+    """Make each tensor in the example an input, at any depth. The other values are passed unchanged."""
+    arguments = _bind_example(signature, example)
+    paths, leaves, structure = private.flatten_with_keys(opened(arguments))
     names = [
-        ".".join(str(getattr(k, "key", getattr(k, "idx", getattr(k, "name", "")))) for k in path[path[0] in keywords :])
-        if isinstance(leaf, torch.Tensor | np.ndarray)
-        else None
-        for path, leaf in paths
+        _input_name(path, signature) if isinstance(leaf, torch.Tensor | np.ndarray) else None
+        for path, leaf in zip(paths, leaves, strict=True)
     ]
-    arrays = {name: to_array(leaf) for name, (_, leaf) in zip(names, paths, strict=True) if name}
+    arrays = {name: to_array(leaf) for name, leaf in zip(names, leaves, strict=True) if name}
 
     def bind(tensors: Mapping[str, torch.Tensor]) -> Arguments:
-        leaves = [tensors[name] if name else leaf for name, (_, leaf) in zip(names, paths, strict=True)]
-        call = inspect.BoundArguments(
-            signature, closed(pytree.tree_unflatten(leaves, structure), dict(bound.arguments))
-        )
+        filled = [tensors[name] if name else leaf for name, leaf in zip(names, leaves, strict=True)]
+        call = inspect.BoundArguments(signature, closed(private.unflatten(filled, structure), arguments))
         return call.args, call.kwargs
 
-    return Calling(tuple(TensorSpec(name, None, array.dtype.name) for name, array in arrays.items()), bind, arrays)
+    inputs = tuple(TensorSpec(name, None, array.dtype.name) for name, array in arrays.items())
+    return CallingConvention(inputs, bind, arrays)
 
 
-def of_program(program: torch.export.ExportedProgram) -> Calling:
-    placeholders = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    slots = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    tensors = {s.name: fake for s in slots if isinstance(fake := placeholders[s.name], torch.Tensor)}
-    inputs = tuple(
-        TensorSpec(name, tuple(dim if isinstance(dim, int) else str(dim) for dim in fake.shape), dtype_name(fake.dtype))
-        for name, fake in tensors.items()
-    )
-    saved = dict(zip((slot.name for slot in slots), pytree.tree_leaves(program.example_inputs or ()), strict=False))
+def _bind_example(signature: inspect.Signature, example: object) -> dict[str, Any]:
+    """Assign an example to the parameters. It is a dict of keyword arguments, a sequence of arguments, or just one."""
+    try:
+        if isinstance(example, Mapping):
+            bound = signature.bind(**example)
+        elif isinstance(example, tuple | list):
+            bound = signature.bind(*example)
+        else:
+            bound = signature.bind(example)
+    except TypeError as error:
+        raise UsageError(f"the example inputs do not fit forward{signature}: {brief(error)}.") from error
+    return dict(bound.arguments)
 
-    def bind(given: Mapping[str, torch.Tensor]) -> Arguments:
-        leaves = [given.get(slot.name, getattr(slot, "value", saved.get(slot.name))) for slot in slots]
-        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+def _input_name(path: tuple[object, ...], signature: inspect.Signature) -> str:
+    """Join the keys that lead to a tensor, as in `batch.image`. The name of `**kwargs` is left out."""
+    parameter = signature.parameters[str(path[0])]
+    keys = path[1:] if parameter.kind == parameter.VAR_KEYWORD else path
+    return ".".join(map(str, keys))
+
+
+def of_program(program: torch.export.ExportedProgram) -> CallingConvention:
+    """Derive a program's convention from its graph's signature, with the example that it was saved with."""
+    traced_values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    names = [argument.name for argument in arguments]
+    saved = dict(zip(names, private.leaves_of(program.example_inputs or ()), strict=False))
+
+    inputs = []
+    for name in names:
+        value = traced_values[name]
+        if isinstance(value, torch.Tensor):
+            shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape)
+            inputs.append(TensorSpec(name, shape, dtype_name(value.dtype)))
+
+    def bind(tensors: Mapping[str, torch.Tensor]) -> Arguments:
+        leaves = []
+        for argument in arguments:
+            # An argument that is not a tensor has a constant value, or else keeps that of the saved example.
+            fallback = getattr(argument, "value", saved.get(argument.name))
+            leaves.append(tensors.get(argument.name, fallback))
+        args, kwargs = private.unflatten(leaves, program.call_spec.in_spec)
         return tuple(args), kwargs
 
-    has_example = all(type(saved.get(name)) is torch.Tensor for name in tensors)
-    return Calling(inputs, bind, {name: to_array(saved[name]) for name in tensors} if has_example else None)
+    example = None
+    if all(type(saved.get(spec.name)) is torch.Tensor for spec in inputs):
+        example = {spec.name: to_array(saved[spec.name]) for spec in inputs}
+    return CallingConvention(tuple(inputs), bind, example)

@@ -1,7 +1,6 @@
-"""Translating through torch's exporters, with their optimizers off."""
+"""Translating a module to the graph through torch's ONNX exporters, with their optimizers off."""
 
 import contextlib
-import functools
 import logging
 import tempfile
 import warnings
@@ -21,29 +20,30 @@ from convcheck.graph.model import Graph, Node, add_note, all_nodes, name_of, rea
 from convcheck.graph.pin import pin
 from convcheck.tensors import leaf_paths
 
+from . import private
 from .caches import opened
-from .calling import Calling
+from .calling import CallingConvention
 from .origins import WRAPPED, exported_origin, fx_origin, traced_origin
 
 _OPSET = 20
 
 
 class Flat(nn.Module):
-    """The model with a flat list of tensors on either side, which is what exporters handle."""
+    """A wrapper that takes and returns a flat list of tensors, which is what the exporters handle."""
 
-    def __init__(self, module: nn.Module, calling: Calling, inputs: Sequence[str]) -> None:
+    def __init__(self, module: nn.Module, convention: CallingConvention, inputs: Sequence[str]) -> None:
         super().__init__()
         self.training = False
         self.add_module(WRAPPED, module)
         self.inputs = inputs
-        self._bind = calling.bind
+        self._bind = convention.bind
 
     @property
     def wrapped(self) -> nn.Module:
         return self.get_submodule(WRAPPED)
 
     def train(self, mode: bool = True) -> "Flat":
-        """Exporters set the mode and restore it, which the module of an exported program refuses."""
+        """Ignore the call. The exporters set and restore the mode, and an exported program's module raises on that."""
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -53,23 +53,30 @@ class Flat(nn.Module):
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The exporters log pages to the stream that torch found on import, which may be the user's terminal."""
-    before = logging.root.manager.disable
+def silenced() -> Iterator[None]:
+    """Turn off logging and warnings.
+
+    The exporters log pages of text to the stream that torch found on import, which may be the user's terminal.
+    """
+    previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(previous_level)
 
 
 def to_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """Export the model as a program. TorchScript is traced and converted, since torch.export does not take it."""
     if isinstance(flat.wrapped, torch.jit.ScriptModule):
-        from torch._export.converter import TS2EPConverter
-
-        return TS2EPConverter(torch.jit.trace(flat, tensors, check_trace=False), tensors).convert()
+        return private.script_to_program(torch.jit.trace(flat, tensors, check_trace=False), tensors)
     return torch.export.export(flat, tensors)
+
+
+def to_decomposed_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """Export the program that the ONNX exporter translates. The graph's values are named after this program's nodes."""
+    return private.decompose_for_onnx(torch.export.export(flat, tensors), _OPSET)
 
 
 def to_graph(
@@ -79,77 +86,77 @@ def to_graph(
     program: torch.export.ExportedProgram | None,
     any_batch: bool,
 ) -> Graph:
+    """Translate the model by the first way that works, starting with those that keep dynamic dimensions.
+
+    `program` is given if the model came as an exported program. Tracing is the last resort, except for TorchScript.
+    """
     if isinstance(flat.wrapped, torch.jit.ScriptModule):
         try:
             return _by_tracing(torch.jit.trace(flat, tensors, check_trace=False), tensors, flat.inputs, outputs)
         except Exception as error:
             raise Unsupported(f"torch cannot export the model to ONNX: {brief(error)}") from error
     if program is not None:
-        # Exported directly, it keeps its dynamic dimensions. That fails if it returns Python constants.
+        # Without the wrapper, a program keeps its dynamic dimensions. This fails if it returns Python constants.
         with contextlib.suppress(torch.onnx.OnnxExporterError, ValueError):
             return _by_export(program, (), flat.inputs, outputs)
-    if any_batch and program is None:
-        with contextlib.suppress(Exception):  # The model may tie its batch to other sizes in any way.
-            return _with_named_batch(_by_export(_with_any_batch(flat, tensors), (), flat.inputs, outputs))
+    elif any_batch:
+        with contextlib.suppress(Exception):  # A model that ties its batch size to other sizes can raise anything.
+            graph = _by_export(_export_with_dynamic_batch(flat, tensors), (), flat.inputs, outputs)
+            _name_batch_dimension(graph)
+            return graph
     try:
         return _by_export(flat, tensors, flat.inputs, outputs)
     except Exception as error:
-        refusal = brief(_root_cause(error))
+        export_error = brief(_root_cause(error))
     try:
         graph = _by_tracing(flat, tensors, flat.inputs, outputs)
     except Exception as error:
-        raise Unsupported(
-            f"torch cannot export the model to ONNX: {_untranslatable(flat, tensors) or refusal}"
-        ) from error
-    add_note(graph, f"the graph is a trace, which keeps one path through the code, because of {refusal}")
+        reason = _describe_missing_operators(flat, tensors) or export_error
+        raise Unsupported(f"torch cannot export the model to ONNX: {reason}") from error
+    add_note(graph, f"the graph is a trace, which keeps one path through the code, because of {export_error}")
     return graph
 
 
-def as_translated(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
-    """The program whose operators the exporter translates, and after which it names the graph's values."""
-    from torch.onnx._internal.exporter import _core
-
-    return _core._prepare_exported_program_for_export(torch.export.export(flat, tensors), registry=_registry())
-
-
-@functools.cache
-def _registry() -> Any:
-    from torch.onnx._internal.exporter import _registration
-
-    return _registration.ONNXRegistry.from_torchlib(opset_version=_OPSET)
-
-
-def _untranslatable(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> str:
-    """Every operator that the exporter lacks, with its origins. The exporter itself stops at the first."""
-    from torch.onnx._internal.exporter._dispatching import dispatch
-
+def _describe_missing_operators(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> str:
+    """List every operator that the exporter cannot translate, with its origins. The exporter stops at the first."""
     try:
-        nodes = as_translated(flat, tensors).graph.nodes
-    except Exception:  # It did not get as far as the operators.
+        nodes = to_decomposed_program(flat, tensors).graph.nodes
+    except Exception:  # The export failed before it reached the operators.
         return ""
-    places: dict[str, dict[str, None]] = {}
+    places_by_operator: dict[str, list[str]] = {}
     for node in nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and dispatch(node, _registry())[0] is None:
+        if private.is_operator(node.target) and not private.has_onnx_translation(node, _OPSET):
             origin = fx_origin(node)
-            places.setdefault(origin.operator, {})[origin.place or node.name] = None
-    return "; ".join(f"it lacks {operator} ({listing(found, 2)})" for operator, found in places.items())
+            places_by_operator.setdefault(origin.operator, []).append(origin.place or node.name)
+    return "; ".join(
+        f"it lacks {operator} ({listing(dict.fromkeys(places), 2)})" for operator, places in places_by_operator.items()
+    )
 
 
-def _with_any_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
-    """torch.export takes a size of 1 to be fixed, so a single row is doubled."""
+def _export_with_dynamic_batch(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """Export with a dynamic first axis for each input that has as many rows as the first input."""
     rows = len(tensors[0])
-    batched = [tensor.dim() > 0 and len(tensor) == rows for tensor in tensors]
-    examples = tuple(torch.cat([t, t]) if b and rows == 1 else t for t, b in zip(tensors, batched, strict=True))
     batch = torch.export.Dim("batch")
-    return torch.export.export(flat, examples, dynamic_shapes=(tuple({0: batch} if b else None for b in batched),))
+    examples = []
+    dynamic_axes = []
+    for tensor in tensors:
+        is_batched = tensor.dim() > 0 and len(tensor) == rows
+        # torch.export treats a size of 1 as fixed, so a single row is doubled.
+        examples.append(torch.cat([tensor, tensor]) if is_batched and rows == 1 else tensor)
+        dynamic_axes.append({0: batch} if is_batched else None)
+    return torch.export.export(flat, tuple(examples), dynamic_shapes=(tuple(dynamic_axes),))
 
 
-def _with_named_batch(graph: Graph) -> Graph:
+def _name_batch_dimension(graph: Graph) -> None:
+    """Rename the exporter's symbol for the batch size to `batch`, in every shape."""
     symbol = (spec_of(graph.graph.inputs[0]).shape or ())[0]
-    for value in [*graph.graph.inputs, *(value for node in all_nodes(graph) for value in node.outputs)]:
-        if isinstance(symbol, str) and symbol in (sizes := spec_of(value).shape or ()):
+    if not isinstance(symbol, str):
+        return
+    results = [value for node in all_nodes(graph) for value in node.outputs]
+    for value in [*graph.graph.inputs, *results]:
+        sizes = spec_of(value).shape or ()
+        if symbol in sizes:
             value.shape = ir.Shape(["batch" if size == symbol else size for size in sizes])
-    return graph
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -157,40 +164,49 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:
+    """Translate with the exporter that is built on torch.export, and fold the constants that involve no weight."""
     # The optimizer is unsound: it deletes an added 1e-8, and merges clamps that do not overlap.
     exported = torch.onnx.export(model, tensors, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
     vouch_for_shapes(exported.model)
     weights = {value.const_value for value in exported.model.graph.initializers.values()}
-    graph = finish(_with_own_weight_names(exported.model), exported_origin, inputs, outputs)
+    _restore_weight_names(exported.model)
+    graph = finish(exported.model, exported_origin, inputs, outputs)
 
-    def spares(node: Node) -> bool:
-        data = () if node.op_type == "Shape" else reads(node)[:1] if node.op_type == "CastLike" else reads(node)
-        return any(value.const_value in weights for value in data)
+    def reads_weight_data(node: Node) -> bool:
+        if node.op_type == "Shape":
+            return False
+        operands = reads(node)
+        if node.op_type == "CastLike":  # Its second operand gives only a type.
+            operands = operands[:1]
+        return any(value.const_value in weights for value in operands)
 
-    # The exporter spells out even an absent bias in a dozen nodes, behind which runtimes no longer see the layer.
-    return pin(graph, {}, evaluate_constants, spares)
+    # The exporter computes even an absent bias with a dozen nodes, which keep runtimes from recognising the layer.
+    return pin(graph, {}, evaluate_constants, reads_weight_data)
 
 
 def _by_tracing(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:
-    slots = [f"input:{position}" for position in range(len(tensors))]
+    """Translate with the older exporter, which is built on TorchScript's tracer."""
+    names = [f"input:{position}" for position in range(len(tensors))]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "traced.onnx")
         torch.onnx.export(
-            model, tensors, str(path), input_names=slots, opset_version=_OPSET, dynamo=False, do_constant_folding=False
+            model, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False, do_constant_folding=False
         )
         graph = ir.external_data.load_to_model(storage.load(path))
-    # This exporter leaves out the inputs that the model does not use.
-    kept = {value.name: value for value in graph.graph.inputs}
+    # This exporter leaves out the inputs that the model does not use, so they are put back.
+    used = {value.name: value for value in graph.graph.inputs}
     graph.graph.inputs.clear()
-    for slot, tensor in zip(slots, tensors, strict=True):
+    for name, tensor in zip(names, tensors, strict=True):
         dtype = ir.tensor_adapters.from_torch_dtype(tensor.dtype)
-        graph.graph.inputs.append(kept.get(slot) or ir.val(slot, dtype, list(tensor.shape)))
-    return finish(_with_own_weight_names(graph), traced_origin, inputs, outputs)
+        graph.graph.inputs.append(used.get(name) or ir.val(name, dtype, list(tensor.shape)))
+    _restore_weight_names(graph)
+    return finish(graph, traced_origin, inputs, outputs)
 
 
-def _with_own_weight_names(graph: Graph) -> Graph:
+def _restore_weight_names(graph: Graph) -> None:
+    """Remove the wrapper's prefix from each weight's name, unless the shorter name is taken."""
     for value in list(graph.graph.initializers.values()):
-        if (own := name_of(value).removeprefix(f"{WRAPPED}.")) not in graph.graph.initializers:
-            value.name = own
-    return graph
+        name = name_of(value).removeprefix(f"{WRAPPED}.")
+        if name not in graph.graph.initializers:
+            value.name = name

@@ -13,41 +13,53 @@ from convcheck.errors import Unsupported, UsageError, brief
 from convcheck.graph.model import Graph
 from convcheck.graph.weights import mark_trained
 from convcheck.plugins import Description, Intermediate, LoadOptions, Source, SourcePart, Step
-from convcheck.tensors import Tensors, digest_of_tensors, named_leaves, to_array
+from convcheck.tensors import Tensors, TensorSpec, digest_of_tensors, named_leaves, to_array
 
 from . import exporting
 from .caches import opened
-from .calling import Calling, dtype_name, of_module, to_tensor
+from .calling import Arguments, CallingConvention, dtype_name, of_module, to_tensor
+from .eval_mode import evaluating
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
-from .modes import evaluating
-from .steps import EXPORTER, Recorder, Steps
+from .steps import EXPORTER_SCRIPT, OperatorRecorder, ProgramRun
 
-_ROWS_FOR_STATISTICS = 4
+_ROWS_FOR_BATCH_STATISTICS = 4
+_EVAL_NOTE = "the model was in training mode; it is compared in eval mode"
+_TRAINING_NOTE = "BatchNorm uses the statistics of each batch; dropout stays off, since its noise cannot be matched"
 
 
 @dataclass(frozen=True)
 class TorchSource(Source):
     module: nn.Module
-    calling: Calling
+    convention: CallingConvention
     kind: str
     notes: tuple[str, ...] = ()
+    was_training: bool = False
+    """Whether the model was in training mode when it was loaded."""
     program: torch.export.ExportedProgram | None = None
-    traced: Guess | None = None
+    """The exported program that `module` came from, if any."""
+    traced_inputs: tuple[TensorSpec, ...] | None = None
+    """The inputs that a TorchScript module was traced with."""
     options: LoadOptions = LoadOptions()  # noqa: RUF009  (it is frozen)
-    _latest: dict[object, Steps] = field(default_factory=dict)
+    _latest_run: dict[object, ProgramRun] = field(default_factory=dict)
 
     def describe(self) -> Description:
+        notes = self.notes
+        if self.options.training:
+            notes += (_TRAINING_NOTE,)
+        elif self.was_training:
+            notes += (_EVAL_NOTE,)
+        is_script = isinstance(self.module, torch.jit.ScriptModule)
         return Description(
             framework="torch",
             kind=self.kind,
-            inputs=self.calling.inputs,
-            example=self.calling.example,
-            declared=self.traced,
+            inputs=self.convention.inputs,
+            example=self.convention.example,
+            declared=self.traced_inputs,
             float_dtype=dtype_name(self._first_weight.dtype),
-            notes=self.notes,
-            self_contained=not isinstance(self.module, torch.jit.ScriptModule),  # A trace follows the sample's values.
-            took=() if self.program or isinstance(self.module, torch.jit.ScriptModule) else ("training",),
+            notes=notes,
+            self_contained=not is_script,  # TorchScript is translated by tracing, which depends on the sample's values.
+            took=() if self.program or is_script else ("training",),
             libraries=("torch", "torchvision", "onnxscript"),
         )
 
@@ -55,12 +67,12 @@ class TorchSource(Source):
         return fingerprint(self.module)
 
     def guess_inputs(self) -> Sequence[Guess]:
-        guesses = guess_inputs(self.module, self.calling.inputs, dtype_name(self._first_weight.dtype))
-        rows = _ROWS_FOR_STATISTICS if self.options.training else 1
-        return [tuple(replace(spec, shape=(rows, *(spec.shape or ())[1:])) for spec in guess) for guess in guesses]
+        guesses = guess_inputs(self.module, self.convention.inputs, dtype_name(self._first_weight.dtype))
+        rows = _ROWS_FOR_BATCH_STATISTICS if self.options.training else 1
+        return [tuple(_with_rows(spec, rows) for spec in guess) for guess in guesses]
 
     def run(self, inputs: Tensors) -> Tensors:
-        args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+        args, kwargs = self._arguments(inputs)
         with evaluating(self.module, self.options.training), torch.no_grad():
             leaves = named_leaves(opened(self.module(*args, **kwargs)), taken=inputs)
             for name, leaf in leaves.items():
@@ -73,14 +85,14 @@ class TorchSource(Source):
 
     @contextlib.contextmanager
     def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
-        args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+        args, kwargs = self._arguments(inputs)
         with evaluating(self.module, self.options.training), torch.no_grad():
             yield lambda: self.module(*args, **kwargs)
 
     def translate(self, inputs: Tensors) -> Graph:
         outputs = list(self.run(inputs))
-        flat = exporting.Flat(self.module, self.calling, list(inputs))
-        with evaluating(self.module, self.options.training), exporting.quietly():
+        flat = exporting.Flat(self.module, self.convention, list(inputs))
+        with evaluating(self.module, self.options.training), exporting.silenced():
             graph = exporting.to_graph(flat, self._tensors(inputs), outputs, self.program, self.options.any_batch)
         mark_trained(graph, {name for name, _ in self.module.named_parameters(remove_duplicate=False)})
         return graph
@@ -88,54 +100,64 @@ class TorchSource(Source):
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         if form != "torch.export":
             return super().export(form, inputs, path)
-        flat = exporting.Flat(self.module, self.calling, list(inputs))
+        flat = exporting.Flat(self.module, self.convention, list(inputs))
         try:
-            with evaluating(self.module, self.options.training), exporting.quietly(), path.open("wb") as file:
+            with evaluating(self.module, self.options.training), exporting.silenced(), path.open("wb") as file:
                 torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)
         except Exception as error:
             raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
 
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
         try:
-            return self._steps("graph", inputs).intermediates()
+            return self._program_run("graph", inputs).intermediates()
         except Unsupported:
-            args, kwargs = self.calling.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
-            with evaluating(self.module, self.options.training), torch.no_grad(), Recorder() as recorder:
+            args, kwargs = self._arguments(inputs)
+            with evaluating(self.module, self.options.training), torch.no_grad(), OperatorRecorder() as recorder:
                 self.module(*args, **kwargs)
-            return recorder.seen  # type: ignore[no-any-return]
+            return recorder.results  # type: ignore[no-any-return]
 
     def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
-        return self._steps(form, inputs).steps()
+        return self._program_run(form, inputs).steps()
 
     def part(self, form: str, inputs: Tensors, names: Sequence[str]) -> SourcePart:
-        if (piece := self._steps(form, inputs).piece(names)) is None:
-            raise Unsupported("these operators give no tensor")
-        source = TorchSource(piece.module, of_module(piece.module, piece.tensors), "part")
-        return SourcePart(source, source.calling.example or {}, piece.code, EXPORTER)
+        subgraph = self._program_run(form, inputs).subgraph(names)
+        if subgraph is None:
+            raise Unsupported("these operators produce no tensor")
+        source = TorchSource(subgraph.module, of_module(subgraph.module, subgraph.inputs), "part")
+        return SourcePart(source, source.convention.example or {}, subgraph.code, EXPORTER_SCRIPT)
 
-    def _steps(self, form: str, inputs: Tensors) -> Steps:
-        """Kept for one sample, of which a search asks for many parts."""
+    def _program_run(self, form: str, inputs: Tensors) -> ProgramRun:
+        """Export the model and run the program. The latest run is cached, since a search cuts many parts from it."""
         key = (form, digest_of_tensors(inputs))
-        if key not in self._latest:
-            flat, tensors = exporting.Flat(self.module, self.calling, list(inputs)), self._tensors(inputs)
-            self._latest.clear()
+        if key not in self._latest_run:
+            flat = exporting.Flat(self.module, self.convention, list(inputs))
+            tensors = self._tensors(inputs)
+            self._latest_run.clear()
             try:
-                with evaluating(self.module, self.options.training), exporting.quietly():
-                    is_graph = form == "graph"  # Without operators in place, each value stays as it was made.
-                    program = (
-                        exporting.as_translated(flat, tensors)
-                        if is_graph
-                        else exporting.to_program(flat, tensors).run_decompositions({})
-                    )
-                    self._latest[key] = Steps(program, (tensors, {}))
+                with evaluating(self.module, self.options.training), exporting.silenced():
+                    if form == "graph":
+                        program = exporting.to_decomposed_program(flat, tensors)
+                    else:
+                        # An empty table only removes in-place operators, which would overwrite intermediate values.
+                        program = exporting.to_program(flat, tensors).run_decompositions({})
+                    self._latest_run[key] = ProgramRun(program, tensors)
             except Exception as error:
                 raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
-        return self._latest[key]
+        return self._latest_run[key]
 
     @property
     def _first_weight(self) -> torch.Tensor:
+        """The weight that gives the model's dtype and device. A model without weights gets torch's defaults."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
 
     def _tensors(self, inputs: Tensors) -> tuple[torch.Tensor, ...]:
         return tuple(to_tensor(array, self._first_weight.device) for array in inputs.values())
+
+    def _arguments(self, inputs: Tensors) -> Arguments:
+        return self.convention.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+
+
+def _with_rows(spec: TensorSpec, rows: int) -> TensorSpec:
+    shape = spec.shape or ()
+    return replace(spec, shape=(rows, *shape[1:]))

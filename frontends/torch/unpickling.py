@@ -1,6 +1,5 @@
 """Loading a pickle without running code from it."""
 
-import importlib
 import pickle
 import pickletools
 import re
@@ -13,18 +12,19 @@ from torch import nn
 
 from convcheck.errors import UsageError, brief, listing
 
-from .sniffing import sniff
+from . import private
+from .formats import detect_format
 
-# Layers whose constructors only make tensors. The loader can call whatever it is allowed to name.
-_LAYER_PACKAGES = (
+# A pickle can call anything on the allowlist. The constructors of the layers in these packages only create tensors.
+_ALLOWED_LAYER_PACKAGES = (
     "torch.nn.modules.",
     "torch.nn.parallel.data_parallel",
     "torchvision.models.",
     "torchvision.ops.",
     "torchvision.transforms.",
 )
-# Plain classes and pure functions that those layers hold as attributes.
-_ATTRIBUTES = frozenset(
+# Plain classes and pure functions that those layers hold as attributes, under the names that pickles record.
+_ALLOWED_ATTRIBUTES = frozenset(
     {
         "functools.partial",
         "torch._C._nn.gelu",
@@ -37,11 +37,12 @@ _ATTRIBUTES = frozenset(
         "torchvision.ops.poolers.LevelMapper",
     }
 )
-_LEGACY_PICKLES = 4
+_PICKLES_IN_LEGACY_FILE = 4
 _REMEDY = "If you trust the file, pass --trust-code."
 
 
 def load_pickle(path: Path, trust_code: bool) -> Any:
+    """Load a file that `torch.save` wrote. Without `trust_code`, it may name only what is on the allowlist."""
     try:
         return _load_trusted(path) if trust_code else _load_restricted(path)
     except UsageError:
@@ -51,14 +52,14 @@ def load_pickle(path: Path, trust_code: bool) -> Any:
 
 
 def _load_restricted(path: Path) -> Any:
-    allowed = {name: _own(name) for name in _named_globals(path)}
-    if foreign := sorted(name for name, found in allowed.items() if found is None):
+    resolved = {name: _resolve_allowed(name) for name in _named_globals(path)}
+    if refused := sorted(name for name, found in resolved.items() if found is None):
         raise UsageError(
             f"{path} names classes that are not torch's or torchvision's layers, and loading it would run their "
-            f"code: {listing(foreign, 20)}. {_REMEDY}"
+            f"code: {listing(refused, 20)}. {_REMEDY}"
         )
     try:
-        with torch.serialization.safe_globals([(found, name) for name, found in allowed.items()]):
+        with torch.serialization.safe_globals([(found, name) for name, found in resolved.items()]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         cause = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
@@ -68,8 +69,8 @@ def _load_restricted(path: Path) -> Any:
 
 
 def _named_globals(path: Path) -> set[str]:
-    """The classes and functions that the pickle names, beyond those that torch allows by itself."""
-    if sniff(path) == "pickle":
+    """List the classes and functions that the pickle names, except those that torch allows by default."""
+    if detect_format(path) == "pickle":
         try:
             return set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         except pickle.UnpicklingError as error:
@@ -78,33 +79,35 @@ def _named_globals(path: Path) -> set[str]:
                 f"({brief(error)}). {_REMEDY}"
             ) from error
     with path.open("rb") as file:  # The format before torch 1.6 is several pickles in a row.
-        operations = [operation for _ in range(_LEGACY_PICKLES) for operation in pickletools.genops(file)]
+        operations = [operation for _ in range(_PICKLES_IN_LEGACY_FILE) for operation in pickletools.genops(file)]
     names = {str(argument).replace(" ", ".") for code, argument, _ in operations if code.name == "GLOBAL"}
     names = {name.replace("__builtin__.", "builtins.") for name in names}
-    return names - set(torch._weights_only_unpickler._get_allowed_globals())
+    return names - private.default_allowed_globals()
 
 
-def _own(name: str) -> Any:
-    """What `name` stands for, if it is one of the frameworks' own. Nothing else is even imported."""
+def _resolve_allowed(name: str) -> Any:
+    """Import the class or function `name` if it is on the allowlist, or return None. No other module is imported."""
     module_name, _, attribute = name.rpartition(".")
-    if name not in _ATTRIBUTES and not module_name.startswith(_LAYER_PACKAGES):
+    if name not in _ALLOWED_ATTRIBUTES and not module_name.startswith(_ALLOWED_LAYER_PACKAGES):
         return None
     try:
-        module = torch._C._nn if module_name == "torch._C._nn" else importlib.import_module(module_name)
+        module = private.import_module(module_name)
     except ImportError:
         return None
     found = getattr(module, attribute, None)
     is_layer = isinstance(found, type) and issubclass(found, nn.Module) and found.__module__ == module_name
-    return found if is_layer or name in _ATTRIBUTES else None
+    return found if is_layer or name in _ALLOWED_ATTRIBUTES else None
 
 
 def _load_trusted(path: Path) -> Any:
-    # The classes' modules usually lie beside the file, or where the command was typed.
+    # The modules that define the pickled classes are usually in the file's folder or the current one.
     sys.path += [str(path.parent.absolute()), str(Path.cwd())]
     try:
         return torch.load(path, map_location="cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
-        cause = str(error).split(" from '")[0].replace("<module ", "").replace("convcheck.workers.serve", "__main__")
+        cause = str(error).split(" from '")[0].replace("<module ", "")
+        # The pickle asked for `__main__`, which in this process is the worker's module.
+        cause = cause.replace("convcheck.workers.serve", "__main__")
         raise UsageError(
             f"{path} needs code that cannot be imported here: {cause}. Put that module beside the file, "
             "or give the model as file.py:function, with its state_dict as --weights."

@@ -12,18 +12,20 @@ from torch import nn
 from convcheck.errors import UsageError, brief, listing
 from convcheck.files import require_readable
 
-from .sniffing import sniff
+from . import private
+from .formats import detect_format
 from .unpickling import load_pickle
 
 StateDict = dict[str, torch.Tensor]
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
+_WRAPPER_PREFIXES = ("module.", private.COMPILED_WEIGHT_PREFIX, "model.")
 
 
 def read_weights(path: Path, trust_code: bool) -> StateDict:
+    """Read the file of `--weights`: safetensors, a pickled state_dict, or a checkpoint that holds one."""
     require_readable(path, "--weights")
-    form = sniff(path) if path.is_file() else None
+    form = detect_format(path) if path.is_file() else None
     if form == "safetensors":
         try:
             return load_file(path)
@@ -38,36 +40,52 @@ def read_weights(path: Path, trust_code: bool) -> StateDict:
 
 
 def find_state_dict(loaded: Any) -> StateDict | None:
+    """Find the state_dict in what `torch.load` returned, at any depth of a checkpoint."""
     if isinstance(loaded, nn.Module):
         return loaded.state_dict()
     if not isinstance(loaded, Mapping) or not loaded:
         return None
     if all(isinstance(value, torch.Tensor) for value in loaded.values()):
         return dict(loaded)
-    inner = {key: found for key, value in loaded.items() if (found := find_state_dict(value)) is not None}
-    usual = [inner[key] for key in _USUAL_KEYS if key in inner]
-    if not usual and len(inner) > 1:
-        raise UsageError(f"the checkpoint holds several state_dicts ({listing(map(str, inner))}). Save one alone.")
-    return next(iter(usual or inner.values()), None)
+    candidates = {}
+    for key, value in loaded.items():
+        if (state_dict := find_state_dict(value)) is not None:
+            candidates[key] = state_dict
+    for key in _USUAL_KEYS:
+        if key in candidates:
+            return candidates[key]
+    if len(candidates) > 1:
+        raise UsageError(f"the checkpoint holds several state_dicts ({listing(map(str, candidates))}). Save one alone.")
+    return next(iter(candidates.values()), None)
 
 
 def apply_weights(module: nn.Module, weights: StateDict, path: Path) -> None:
-    """Every weight must have its place: a model that keeps random ones is another model."""
-    wanted = module.state_dict(keep_vars=True)
+    """Load `weights` into `module`. They must match it fully, since a layer left random makes it a different model."""
+    expected = module.state_dict(keep_vars=True)
     for prefix in _WRAPPER_PREFIXES:
-        if all(name.startswith(prefix) for name in weights) and not weights.keys() & wanted.keys():
+        if all(name.startswith(prefix) for name in weights) and not weights.keys() & expected.keys():
             weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-    # safetensors stores tied weights once, and older checkpoints lack BatchNorm's counter.
-    given = {id(wanted[name]) for name in weights.keys() & wanted.keys()}
-    faults = {
-        "it lacks": [n for n in wanted if id(wanted[n]) not in given and not n.endswith("num_batches_tracked")],
-        "the model has no": [name for name in weights if name not in wanted],
-        "shapes differ in": [
-            f"{name} ({tuple(tensor.shape)}, not {tuple(wanted[name].shape)})"
-            for name, tensor in weights.items()
-            if name in wanted and not nn.parameter.is_lazy(wanted[name]) and tensor.shape != wanted[name].shape
-        ],
-    }
-    if found := [f"{what} {listing(names, 3)}" for what, names in faults.items() if names]:
-        raise UsageError(f"--weights {path} does not fit the model: {'; '.join(found)}. Give this model's weights.")
+    if mismatches := _mismatches(weights, expected):
+        raise UsageError(
+            f"--weights {path} does not fit the model: {'; '.join(mismatches)}. Give this model's weights."
+        )
     module.load_state_dict(weights, strict=False)
+
+
+def _mismatches(weights: StateDict, expected: StateDict) -> list[str]:
+    """Describe the weights that are missing, unexpected or of the wrong shape."""
+    # safetensors stores tied weights once, and older checkpoints lack BatchNorm's counter.
+    provided = {id(expected[name]) for name in weights.keys() & expected.keys()}
+    missing = [
+        name
+        for name, tensor in expected.items()
+        if id(tensor) not in provided and not name.endswith("num_batches_tracked")
+    ]
+    unexpected = [name for name in weights if name not in expected]
+    wrong_shape = [
+        f"{name} ({tuple(tensor.shape)}, not {tuple(expected[name].shape)})"
+        for name, tensor in weights.items()
+        if name in expected and not nn.parameter.is_lazy(expected[name]) and tensor.shape != expected[name].shape
+    ]
+    groups = {"it lacks": missing, "the model has no": unexpected, "shapes differ in": wrong_shape}
+    return [f"{label} {listing(names, 3)}" for label, names in groups.items() if names]

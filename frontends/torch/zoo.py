@@ -1,4 +1,4 @@
-"""`torchvision:NAME`. Nothing is downloaded."""
+"""Building the model that `torchvision:NAME` names, without downloading anything."""
 
 import contextlib
 import inspect
@@ -14,6 +14,7 @@ from .weights import StateDict
 
 
 def build_architecture(name: str, weights: StateDict | None) -> nn.Module:
+    """Build the model with seeded weights. `weights` only set the number of classes, and are not loaded."""
     names = torchvision.models.list_models()
     if name.lower() not in names:
         remedy = suggestion(name, names) or " torchvision.models.list_models() has the names."
@@ -25,29 +26,33 @@ def build_architecture(name: str, weights: StateDict | None) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         module: nn.Module = builder(**options)
-        last = next(name for name in reversed(module.state_dict()) if name.endswith("weight"))
+        last_weight = next(key for key in reversed(module.state_dict()) if key.endswith("weight"))
         if weights is None:
-            _enliven(module)
-        elif name in torchvision.models.list_models(torchvision.models):
-            classes = next((len(tensor) for key, tensor in weights.items() if key.endswith(last)), None)
-            if classes not in (None, len(module.state_dict()[last])):  # a fine-tuned classifier
+            _make_responsive(module)
+        elif name in torchvision.models.list_models(torchvision.models):  # an image classifier
+            classes = next((len(tensor) for key, tensor in weights.items() if key.endswith(last_weight)), None)
+            if classes not in (None, len(module.state_dict()[last_weight])):  # It was fine-tuned for other classes.
                 module = builder(**options, num_classes=classes)
     return module.eval()
 
 
 @torch.no_grad()
-def _enliven(module: nn.Module) -> None:
-    """As initialized, many networks give outputs near zero, or ones to which whole branches add nothing."""
+def _make_responsive(module: nn.Module) -> None:
+    """Adjust an untrained model so that its outputs respond to its inputs and to every layer.
+
+    As initialized, many networks give outputs near zero, or have whole branches that add nothing to them.
+    """
     for name, parameter in module.named_parameters():
         if name.endswith("layer_scale"):
             parameter.fill_(0.5)
         elif parameter.dim() > 1 and not parameter.any():
             parameter.normal_(std=0.02)
     module.eval()
+    # Take BatchNorm's running statistics from one random batch.
     norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     for layer in norms:
         layer.momentum = None
         layer.train()
     if norms:
-        with contextlib.suppress(RuntimeError, TypeError, AssertionError):  # It takes no batch of images.
+        with contextlib.suppress(RuntimeError, TypeError, AssertionError):  # Not every model takes a batch of images.
             module(torch.randn(4, 3, 224, 224))

@@ -14,17 +14,18 @@ from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Intermediate, Source
 from convcheck.tensors import Tensors, TensorSpec
 
+from .calling import with_named_batch
 from .layers import scope_origin
 from .translating import from_tflite
 
 
-class LiteSource(Source):
-    def __init__(self, path: Path, signature: str | None, keeps_tensors: bool = False) -> None:
+class TFLiteSource(Source):
+    def __init__(self, path: Path, signature: str | None, keep_intermediates: bool = False) -> None:
         self._path = path
         try:
             resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
             self._interpreter = Interpreter(
-                str(path), experimental_op_resolver_type=resolver, experimental_preserve_all_tensors=keeps_tensors
+                str(path), experimental_op_resolver_type=resolver, experimental_preserve_all_tensors=keep_intermediates
             )
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
@@ -34,11 +35,12 @@ class LiteSource(Source):
         names = list(self._interpreter.get_signature_list())
         if signature is not None and [signature] != names[:1]:
             raise UsageError(
-                f"only the first signature of {path} can be checked, and it has: {listing(names) or 'none'}."
+                f"only the first signature of {path} can be checked. Its signatures are: {listing(names) or 'none'}."
             )
-        if len(names) == 1:  # A signature has the names that the model had before it was converted.
+        if len(names) == 1:  # A signature keeps the input and output names from before the conversion.
             runner = self._interpreter.get_signature_runner()
-            self._inputs, self._outputs = runner.get_input_details(), runner.get_output_details()
+            self._inputs = runner.get_input_details()
+            self._outputs = runner.get_output_details()
 
     def describe(self) -> Description:
         specs = tuple(_spec(name, detail) for name, detail in self._inputs.items())
@@ -58,24 +60,25 @@ class LiteSource(Source):
         return {name: self._interpreter.get_tensor(detail["index"]) for name, detail in self._outputs.items()}
 
     def intermediates(self, inputs: Tensors) -> Iterator[Intermediate]:
-        keeping = LiteSource(self._path, None, keeps_tensors=True)
-        keeping.run(inputs)
-        for detail in keeping._interpreter.get_tensor_details():
+        source = TFLiteSource(self._path, None, keep_intermediates=True)
+        source.run(inputs)
+        for detail in source._interpreter.get_tensor_details():
             with contextlib.suppress(ValueError):  # A scratch tensor has no contents.
-                yield Intermediate(
-                    detail["name"], scope_origin(detail["name"], ""), keeping._interpreter.get_tensor(detail["index"])
-                )
+                array = source._interpreter.get_tensor(detail["index"])
+                yield Intermediate(detail["name"], scope_origin(detail["name"], ""), array)
 
     def translate(self, inputs: Tensors) -> Graph:
-        ends = ({name: detail["name"] for name, detail in side.items()} for side in (self._inputs, self._outputs))
         try:
-            return from_tflite(self._path, *ends)
+            return from_tflite(self._path, _tensor_names(self._inputs), _tensor_names(self._outputs))
         except Exception as error:
             raise Unsupported(f"tf2onnx cannot translate the model: {brief(error)}") from error
 
 
+def _tensor_names(details: dict[str, Any]) -> dict[str, str]:
+    """Map the name of each input or output to the name of its tensor in the file."""
+    return {name: detail["name"] for name, detail in details.items()}
+
+
 def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:
-    sizes = enumerate(detail["shape_signature"].tolist())
-    return TensorSpec(
-        name, tuple(n if n >= 0 else None if axis else "batch" for axis, n in sizes), np.dtype(detail["dtype"]).name
-    )
+    sizes = [size if size >= 0 else None for size in detail["shape_signature"].tolist()]
+    return TensorSpec(name, with_named_batch(sizes), np.dtype(detail["dtype"]).name)

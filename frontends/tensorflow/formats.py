@@ -1,4 +1,4 @@
-"""Telling TensorFlow's file formats apart by content, without TensorFlow."""
+"""Detecting which of TensorFlow's formats a file is in, from its content and without importing TensorFlow."""
 
 import re
 import zipfile
@@ -9,11 +9,11 @@ from convcheck.files import first_bytes
 
 Format = Literal["keras", "h5", "saved model", "graph", "text graph", "tflite"]
 
-# A GraphDef begins with a node, and a node with its name and then its operator.
+# A binary GraphDef starts with a node, which starts with its name and then its operator.
 _FIRST_NODE = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x80-\xff]?[\x00-\x7f][\w./-]+\x12[\x01-\x7f][A-Z_]")
 
 
-def sniff(path: Path) -> Format | None:
+def detect_format(path: Path) -> Format | None:
     if path.is_dir():
         if (path / "config.json").is_file() and (path / "model.weights.h5").is_file():
             return "keras"

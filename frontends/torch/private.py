@@ -1,0 +1,151 @@
+"""Every use that this frontend makes of torch's private API.
+
+A new version of torch can move any of these names. tests/test_private_frontends.py checks each one.
+"""
+
+import copy
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BatchNorm = _BatchNorm
+"""The base class of every BatchNorm layer."""
+DispatchMode = TorchDispatchMode
+"""The base class of context managers that intercept every operator call."""
+
+COMPILED_WEIGHT_PREFIX = "_orig_mod."
+"""The start of each name in the state_dict of a module that `torch.compile` has wrapped."""
+TENSOR_REBUILDER = "_rebuild_tensor_v2"
+"""The function that a pickle calls to create a tensor."""
+PLACEHOLDER_SCOPE = "metadata_hook"
+"""Part of the module path that torch.export records for a node that it added itself."""
+
+
+def unwrap_compiled(module: nn.Module) -> nn.Module:
+    """Get the module inside the wrapper that `torch.compile` returns. Any other module is returned as it is."""
+    return getattr(module, "_orig_mod", module)
+
+
+# The restricted loader
+
+
+def default_allowed_globals() -> set[str]:
+    """Get the names that `torch.load(weights_only=True)` allows by default."""
+    return set(torch._weights_only_unpickler._get_allowed_globals())
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module that a pickle names. torch's native module of functions is reached as an attribute."""
+    return torch._C._nn if name == "torch._C._nn" else importlib.import_module(name)
+
+
+# Nested arguments
+
+
+def flatten_with_keys(tree: object) -> tuple[list[tuple[object, ...]], list[Any], Any]:
+    """Flatten nested containers. Return each leaf's path of keys, the leaves, and the structure for `unflatten`."""
+    entries, structure = _pytree.tree_flatten_with_path(tree)
+    paths = [tuple(map(_plain_key, path)) for path, _ in entries]
+    return paths, [leaf for _, leaf in entries], structure
+
+
+def _plain_key(entry: object) -> object:
+    """Get the dict key, the list index or the attribute name from one step of a pytree path."""
+    for field in ("key", "idx", "name"):
+        if hasattr(entry, field):
+            return getattr(entry, field)
+    return ""
+
+
+def leaves_of(tree: object) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def unflatten(leaves: Sequence[Any], structure: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, structure)
+
+
+# Exported programs
+
+
+def is_operator(target: object) -> bool:
+    """Check whether an fx node's target is a registered operator, such as `aten.add.Tensor`."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    """Copy a program so that its graph can be edited. The copy shares the weights."""
+    program = copy.copy(program)
+    program._graph_module = copy.deepcopy(program.graph_module)
+    return program
+
+
+def graph_inputs(program: ExportedProgram, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Get a value for each placeholder in the program's graph: its weights, and then the flattened arguments."""
+    return program._graph_module_flat_inputs(args, {})  # type: ignore[no-any-return]
+
+
+# TorchScript
+
+
+def class_name(layer: nn.Module, default: str) -> str:
+    """Get the name of the class that a TorchScript layer was compiled from, or `default` for any other layer."""
+    return getattr(layer, "original_name", default)
+
+
+def forward_arguments(script: Any) -> list[Any]:
+    """Get the arguments in the schema of a TorchScript module's `forward`, without `self`."""
+    return list(script.forward.schema.arguments[1:])
+
+
+def method_graphs(script: Any) -> Iterator[Any]:
+    """Get the graph of each of a TorchScript module's own methods. Editing a graph changes the module."""
+    for name in script._c._method_names():
+        yield script._c._get_method(name).graph
+
+
+def schema_argument_names(schema: str) -> list[str]:
+    return [argument.name for argument in torch._C.parse_schema(schema).arguments]
+
+
+def script_to_program(script: Any, tensors: tuple[torch.Tensor, ...]) -> ExportedProgram:
+    from torch._export.converter import TS2EPConverter
+
+    return TS2EPConverter(script, tensors).convert()
+
+
+# The ONNX exporter
+
+
+def decompose_for_onnx(program: ExportedProgram, opset: int) -> ExportedProgram:
+    """Run the passes that the ONNX exporter runs on a program before it translates the operators."""
+    from torch.onnx._internal.exporter import _core
+
+    return _core._prepare_exported_program_for_export(program, registry=_onnx_registry(opset))
+
+
+def has_onnx_translation(node: fx.Node, opset: int) -> bool:
+    from torch.onnx._internal.exporter._dispatching import dispatch
+
+    function, _ = dispatch(node, _onnx_registry(opset))
+    return function is not None
+
+
+@functools.cache
+def _onnx_registry(opset: int) -> Any:
+    from torch.onnx._internal.exporter import _registration
+
+    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
