@@ -1,1 +1,1 @@
-"""Renderers of a report."""
+"""The renderers of a report: terminal, Markdown, JUnit XML and HTML."""

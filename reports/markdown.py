@@ -6,39 +6,58 @@ from collections.abc import Iterable, Sequence
 from convcheck.results import Check, Report
 from convcheck.text import printable
 
-from .figures import ACCURACY_COLUMNS, COLUMNS, accuracy_rows, figures_of, findings, next_step, status_of
+from .advice import findings, next_step
+from .tables import ACCURACY_COLUMNS, ERROR_COLUMNS, accuracy_rows, error_cells, format_status
 
 
 def render(report: Report) -> str:
-    rows = [row for check in report.checks for row in _rows(check)]
     lines = [
-        f"## {report.verdict.capitalize()}: {_text(report.model)}",
+        f"## {report.verdict.capitalize()}: {_escape(report.model)}",
         "",
-        f"{_text(report.headline)}. {_text(next_step(report))}",
+        f"{_escape(report.headline)}. {_escape(next_step(report))}",
         "",
     ]
-    lines += _table(("check", "status", "output", *COLUMNS), rows, 3)
-    lines += _table(ACCURACY_COLUMNS, accuracy_rows(report), 1) if accuracy_rows(report) else []
+    rows = [row for check in report.checks for row in _check_rows(check)]
+    lines += _table(("check", "status", "output", *ERROR_COLUMNS), rows, text_columns=3)
+    if accuracy := accuracy_rows(report):
+        lines += _table(ACCURACY_COLUMNS, accuracy, text_columns=1)
     for check in report.checks:
-        said = [*[check.message] * (not check.passed), *findings(check), *check.notes]
-        lines += [f"- **{_text(check.name)}**: {_text(line)}" for line in said]
-    if report.baseline:
-        lines += [f"- **Worse than {_text(report.baseline.path)}**: {_text(line)}" for line in report.baseline.worse]
-    lines += [f"- {_text(line)}" for line in (f"Reference: {report.reference}; data: {report.data}", *report.notes)]
-    return "\n".join([*lines, "", f"    {printable(report.command)}", ""] if report.command else [*lines, ""])
+        lines += [f"- **{_escape(check.name)}**: {_escape(remark)}" for remark in _remarks(check)]
+    if baseline := report.baseline:
+        lines += [f"- **Worse than {_escape(baseline.path)}**: {_escape(line)}" for line in baseline.worse]
+    notes = [f"Reference: {report.reference}; data: {report.data}", *report.notes]
+    lines += [f"- {_escape(note)}" for note in notes]
+    if report.command:
+        lines += ["", f"    {printable(report.command)}"]
+    return "\n".join(lines) + "\n"
 
 
-def _rows(check: Check) -> list[list[str]]:
-    rows = [[check.name, status_of(own.status, check.simulated), own.name, *figures_of(own)] for own in check.outputs]
-    return rows or [[check.name, status_of(check.status, check.simulated), *[""] * (len(COLUMNS) + 1)]]
+def _remarks(check: Check) -> list[str]:
+    remarks = [*findings(check), *check.notes]
+    return remarks if check.passed else [check.message, *remarks]
+
+
+def _check_rows(check: Check) -> list[list[str]]:
+    """Make a row for each output, or a single row with only the status if the check has no outputs."""
+    if not check.outputs:
+        blanks = [""] * (1 + len(ERROR_COLUMNS))
+        return [[check.name, format_status(check.status, check.simulated), *blanks]]
+    return [
+        [check.name, format_status(output.status, check.simulated), output.name, *error_cells(output)]
+        for output in check.outputs
+    ]
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> list[str]:
-    rule = "|" + "---|" * text_columns + "--:|" * (len(titles) - text_columns)
-    return [f"| {' | '.join(titles)} |", rule, *(f"| {' | '.join(map(_text, row))} |" for row in rows), ""]
+    """Lay out a table. The first `text_columns` columns are aligned left, and the others right."""
+    header = f"| {' | '.join(titles)} |"
+    alignments = "|" + "---|" * text_columns + "--:|" * (len(titles) - text_columns)
+    body = [f"| {' | '.join(map(_escape, row))} |" for row in rows]
+    return [header, alignments, *body, ""]
 
 
-def _text(text: str) -> str:
-    """No markup, no link and no mention."""
-    escaped = re.sub(r"[\\`*_\[\]|~#!$]|(?<=:)/|(?<=www)\.", r"\\\g<0>", printable(text).replace("&", "&amp;"))
-    return escaped.replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
+def _escape(text: str) -> str:
+    """Escape text so that it cannot become markup, a link or an @mention."""
+    text = printable(text).replace("&", "&amp;")
+    text = re.sub(r"[\\`*_\[\]|~#!$]|(?<=:)/|(?<=www)\.", r"\\\g<0>", text)
+    return text.replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")

@@ -1,4 +1,4 @@
-"""The report as a compact table, plain or in colour. Lines are left for the terminal to wrap."""
+"""The report as a compact table, plain or in colour. Long lines are left for the terminal to wrap."""
 
 import io
 
@@ -7,10 +7,11 @@ from rich.console import Console
 from rich.text import Text
 
 from convcheck.errors import counted, listing
-from convcheck.results import Check, Report
+from convcheck.results import Baseline, Check, Report
 from convcheck.text import printable
 
-from .figures import ACCURACY_COLUMNS, COLUMNS, LAYER_COLUMNS, accuracy_rows, figures_of, findings, layer_row, status_of
+from .advice import findings
+from .tables import ACCURACY_COLUMNS, ERROR_COLUMNS, LAYER_COLUMNS, accuracy_rows, error_cells, format_status, layer_row
 
 _COLOURS = {"pass": "green", "fail": "red"}
 _OUTPUTS_SHOWN = 8
@@ -22,95 +23,127 @@ def render(report: Report) -> str:
 
 
 def render_in_colour(report: Report) -> str:
-    Console(file=(buffer := io.StringIO()), force_terminal=True, color_system="standard").print(
-        _compose(report), soft_wrap=True, end=""
-    )
+    buffer = io.StringIO()
+    console = Console(file=buffer, force_terminal=True, color_system="standard")
+    console.print(_compose(report), soft_wrap=True, end="")
     return buffer.getvalue()
 
 
 def _compose(report: Report) -> Text:
+    sections = [
+        _header(report),
+        _checks_table(report),
+        _accuracy_table(report),
+        *map(_layers_table, report.checks),
+        _remarks(report),
+        _verdict(report),
+    ]
+    if report.baseline is not None:
+        sections.append(_regressions(report.baseline))
+    return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
+
+
+def _header(report: Report) -> list[Text]:
     samples = counted(max(check.samples for check in report.checks), "sample")
-    lines = [
+    return [
         _text(f"{report.model} ({report.kind}); reference: {report.reference}", "bold"),
         _text(f"{samples} of {' '.join(report.inputs) or 'no inputs'}; data: {report.data}"),
         *(_text(f"note: {note}", "dim") for note in report.notes),
-        Text(),
-        *_table(("check", "status", "output", *COLUMNS), [row for check in report.checks for row in _rows(check)], 3),
-        Text(),
-        *_accuracy(report),
-        *(line for check in report.checks for line in _layers(check)),
     ]
-    remarks = _remarks(report)
-    verdict = _text(report.verdict.upper(), f"bold {_colour(report.verdict)}") + _text(f": {report.headline}")
-    return Text("\n").join([*lines, *remarks, *([Text()] if remarks else []), verdict, *_culprits(report)])
 
 
-def _rows(check: Check) -> list[list[Text]]:
+def _checks_table(report: Report) -> list[Text]:
+    rows = [row for check in report.checks for row in _check_rows(check)]
+    return _table(("check", "status", "output", *ERROR_COLUMNS), rows, text_columns=3)
+
+
+def _check_rows(check: Check) -> list[list[Text]]:
+    """Make a row for each output. If there are too many, show only the worst."""
+
     def row(name: str, status: str, cells: list[str]) -> list[Text]:
-        return [_text(name), _text(status_of(status, check.simulated), _colour(status)), *map(_text, cells)]
+        return [_text(name), _text(format_status(status, check.simulated), _colour(status)), *map(_text, cells)]
 
     if not check.outputs:
         return [row(check.name, check.status, [])]
-    crowded = len(check.outputs) > _OUTPUTS_SHOWN
-    worst_first = sorted(check.outputs, key=lambda output: (output.status != "fail", -(output.z or 0)))
-    shown = worst_first[:_OUTPUTS_SHOWN] if crowded else check.outputs
-    rows = [row("" if n else check.name, o.status, [o.name, *figures_of(o)]) for n, o in enumerate(shown)]
-    return rows + [[Text(), Text(), _text(f"{len(check.outputs) - len(shown)} more", "dim")]] * crowded
+    outputs = list(check.outputs)
+    if len(outputs) > _OUTPUTS_SHOWN:
+        outputs.sort(key=lambda output: (output.status != "fail", -(output.z or 0)))
+    rows = []
+    for position, output in enumerate(outputs[:_OUTPUTS_SHOWN]):
+        name = check.name if position == 0 else ""
+        rows.append(row(name, output.status, [output.name, *error_cells(output)]))
+    if hidden := outputs[_OUTPUTS_SHOWN:]:
+        rows.append([Text(), Text(), _text(f"{len(hidden)} more", "dim")])
+    return rows
 
 
-def _layers(check: Check) -> list[Text]:
-    """A long table is cut down to the nodes that add most. The report's files hold all."""
-    if not any(layer.local_z is not None or layer.pairing for layer in check.layers):  # They were not asked for.
+def _accuracy_table(report: Report) -> list[Text]:
+    rows = [list(map(_text, row)) for row in accuracy_rows(report)]
+    return _table(ACCURACY_COLUMNS, rows, text_columns=1) if rows else []
+
+
+def _layers_table(check: Check) -> list[Text]:
+    """Show the nodes that add the most error, in the graph's order. The report's files hold every node."""
+    was_requested = any(layer.local_z is not None or layer.pairing for layer in check.layers)
+    if not was_requested:
         return []
     worst = sorted(check.layers, key=lambda layer: -(layer.local_z or 0))[:_LAYERS_SHOWN]
     rows = [list(map(_text, layer_row(layer))) for layer in check.layers if layer in worst]
-    more = [_text(f"and {len(check.layers) - len(rows):,} more in the report", "dim")] * (len(rows) < len(check.layers))
-    return [*_table((f"{check.name}: node", *LAYER_COLUMNS[1:]), rows, 3), *more, Text()] if rows else []
-
-
-def _culprits(report: Report) -> list[Text]:
-    lines = [
-        _text(f"{check.name}: ", "bold red") + _text(line)
-        for check in report.checks
-        for line in findings(check, report)
-    ]
-    if (baseline := report.baseline) is None:
-        return lines
-    title = (
-        _text(f"Worse than {baseline.path}:", "bold red")
-        if baseline.worse
-        else _text(f"Nothing is worse than in {baseline.path}.", "bold green")
-    )
-    return [*lines, Text(), title, *(_text(f"  {line}") for line in baseline.worse)]
-
-
-def _accuracy(report: Report) -> list[Text]:
-    rows = [list(map(_text, row)) for row in accuracy_rows(report)]
-    return [*_table(ACCURACY_COLUMNS, rows, 1), Text()] if rows else []
-
-
-def _table(titles: tuple[str, ...], rows: list[list[Text]], text_columns: int) -> list[Text]:
-    rows = [[_text(title, "bold") for title in titles], *rows]
-    widths = [max(cell_len(row[column].plain) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    lines = []
-    for row in rows:
-        for column, cell in enumerate(row):
-            cell.align("left" if column < text_columns else "right", widths[column])
-        lines.append(Text("  ").join(row))
-        lines[-1].rstrip()
+    lines = _table((f"{check.name}: node", *LAYER_COLUMNS[1:]), rows, text_columns=3)
+    if len(rows) < len(check.layers):
+        lines.append(_text(f"and {len(check.layers) - len(rows):,} more in the report", "dim"))
     return lines
 
 
 def _remarks(report: Report) -> list[Text]:
-    """What several checks have to say alike is said once."""
-    speakers: dict[tuple[str, str], list[str]] = {}
+    """List the checks' messages and notes. One that several checks share is shown once, after all their names."""
+    names_by_remark: dict[tuple[str, str], list[str]] = {}
     for check in report.checks:
-        said = [] if check.passed else [(check.message, _colour(check.status))]
-        changes = [f"{change.sample} ({change.reference} to {change.got})" for change in check.changed]
-        said += [(f"predictions changed in {listing(changes, 3)}", "dim")] * bool(changes)
-        for remark in [*said, *((note, "dim") for note in check.notes)]:
-            speakers.setdefault(remark, []).append(check.name)
-    return [_text(f"{', '.join(names)}: ", style) + _text(remark) for (remark, style), names in speakers.items()]
+        for remark in _remarks_of(check):
+            names_by_remark.setdefault(remark, []).append(check.name)
+    return [_text(f"{', '.join(names)}: ", style) + _text(text) for (text, style), names in names_by_remark.items()]
+
+
+def _remarks_of(check: Check) -> list[tuple[str, str]]:
+    """List a check's remarks, each with the style for the check's name."""
+    remarks = []
+    if not check.passed:
+        remarks.append((check.message, _colour(check.status)))
+    if check.changed:
+        changes = [f"{change.sample} (from class {change.reference} to {change.got})" for change in check.changed]
+        remarks.append((f"predictions changed in {listing(changes, 3)}", "dim"))
+    return remarks + [(note, "dim") for note in check.notes]
+
+
+def _verdict(report: Report) -> list[Text]:
+    """Show the verdict, followed by each check's culprits."""
+    lines = [_text(report.verdict.upper(), f"bold {_colour(report.verdict)}") + _text(f": {report.headline}")]
+    for check in report.checks:
+        lines += [_text(f"{check.name}: ", "bold red") + _text(line) for line in findings(check, report.folder)]
+    return lines
+
+
+def _regressions(baseline: Baseline) -> list[Text]:
+    if not baseline.worse:
+        return [_text(f"Nothing is worse than in {baseline.path}.", "bold green")]
+    return [_text(f"Worse than {baseline.path}:", "bold red"), *(_text(f"  {line}") for line in baseline.worse)]
+
+
+def _table(titles: tuple[str, ...], rows: list[list[Text]], text_columns: int) -> list[Text]:
+    """Lay out a table. The first `text_columns` columns are aligned left, and the others right. A row may be short."""
+    rows = [[_text(title, "bold") for title in titles], *rows]
+    widths = [0] * len(titles)
+    for row in rows:
+        for column, cell in enumerate(row):
+            widths[column] = max(widths[column], cell_len(cell.plain))
+    lines = []
+    for row in rows:
+        for column, cell in enumerate(row):
+            cell.align("left" if column < text_columns else "right", widths[column])
+        line = Text("  ").join(row)
+        line.rstrip()  # Rich strips in place.
+        lines.append(line)
+    return lines
 
 
 def _colour(status: str) -> str:

@@ -9,30 +9,39 @@ import jinja2
 from convcheck.errors import counted, listing
 from convcheck.judge.allowance import LIMIT
 from convcheck.results import Report, Suite
-from convcheck.tensors import show_shape
 from convcheck.text import printable
 
-from .. import figures
-from . import charts
+from .. import advice, tables
+from . import charts, evidence
 
-_FUNCTIONS = (
-    *(counted, listing, show_shape, figures.accuracy_rows, figures.figure, figures.figures_of, figures.status_of),
-    *(figures.layer_row, figures.next_step, figures.stage_of, charts.gauge_percent, charts.layer_chart, charts.strip),
-)
+_TEMPLATE_GLOBALS: dict[str, Any] = {
+    "counted": counted,
+    "listing": listing,
+    "format_number": tables.format_number,
+    "format_status": tables.format_status,
+    "describe_culprit": advice.describe_culprit,
+    "next_step": advice.next_step,
+    "charts": charts,
+    "evidence": evidence,
+    "z_limit": LIMIT,
+}
 
 
 def render(report: Report) -> str:
-    names = list(dict.fromkeys(output.name for check in report.checks for output in check.outputs))
-    failing = {output.name for check in report.checks for output in check.outputs if output.status == "fail"}
-    return _page("report.jinja", report=report, output_names=sorted(names, key=lambda name: name not in failing))
+    outputs = [output for check in report.checks for output in check.outputs]
+    names = dict.fromkeys(output.name for output in outputs)
+    failing = {output.name for output in outputs if output.status == "fail"}
+    failing_first = sorted(names, key=lambda name: name not in failing)
+    return _render_template("report.jinja", report=report, output_names=failing_first)
 
 
 def render_index(suite: Suite) -> str:
-    names = dict.fromkeys(check.name for entry in suite.entries if entry.report for check in entry.report.checks)
-    return _page("index.jinja", suite=suite, check_names=list(names))
+    reports = [entry.report for entry in suite.entries if entry.report]
+    names = dict.fromkeys(check.name for report in reports for check in report.checks)
+    return _render_template("index.jinja", suite=suite, check_names=list(names))
 
 
-def _page(template: str, **values: Any) -> str:
+def _render_template(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -41,13 +50,8 @@ def _page(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    # A saved report may have been edited, so its paths and pictures are used only in their own plain forms.
+    # A saved report may have been edited, so a path or a picture is used only if it has the expected form.
     environment.tests["folder"] = lambda text: bool(re.fullmatch(r"[\w-]+(/[\w-]+)*", text or ""))
     environment.tests["base64"] = lambda text: bool(re.fullmatch(r"[A-Za-z0-9+/=]+", text or ""))
-    environment.globals |= {function.__name__: function for function in _FUNCTIONS}
-    columns = {
-        "columns": figures.COLUMNS,
-        "accuracy_columns": figures.ACCURACY_COLUMNS,
-        "layer_columns": figures.LAYER_COLUMNS,
-    }
-    return environment.get_template(template).render(limit=LIMIT, **columns, **values)
+    environment.globals |= _TEMPLATE_GLOBALS
+    return environment.get_template(template).render(**values)

@@ -1,4 +1,4 @@
-"""The geometry of the report's drawings. Their size does not grow with the number of nodes."""
+"""The geometry of the report's charts. Their size does not grow with the number of nodes."""
 
 import itertools
 import math
@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from convcheck.judge.allowance import LIMIT
 from convcheck.results import Check, Layer
 
-_DECADES = 3
-_WIDTH, _HEIGHT = 900, 150
-_MOST_BARS = 450
-_LEAST_ERROR = -9
+_GAUGE_DECADES = 3
+_WIDTH = 900
+_HEIGHT = 150
+_PARTITION_HEIGHT = 28
+_MAX_BARS = 450
+_MAX_MARKS = 20
+_MIN_EXPONENT = -9
 
 
 def gauge_percent(z: float) -> float:
-    """Where z lies on a logarithmic bar that has the limit in its middle."""
-    decades = math.log10(z / LIMIT) if z > 0 else -_DECADES
-    return round(50 + 50 * max(-_DECADES, min(_DECADES, decades)) / _DECADES, 1)
+    """Find the position of `z` on a logarithmic bar that has the limit in its middle."""
+    decades = math.log10(z / LIMIT) if z > 0 else -_GAUGE_DECADES
+    decades = max(-_GAUGE_DECADES, min(_GAUGE_DECADES, decades))
+    return round(50 + 50 * decades / _GAUGE_DECADES, 1)
 
 
 @dataclass(frozen=True)
@@ -26,76 +30,92 @@ class Bar:
     width: float
     height: float
     title: str
-    kind: str
+    css_class: str
 
 
 @dataclass(frozen=True)
 class LayerChart:
     bars: list[Bar]
     ticks: list[tuple[float, str]]
+    """The y position and the label of each grid line."""
     marks: list[tuple[float, int]]
-    """Where each culprit is, with its number."""
+    """The x position and the number of each culprit."""
 
 
 def layer_chart(check: Check) -> LayerChart:
-    """The accumulated error, relative to each tensor's size. A bar that stands for several nodes shows the worst."""
+    """Chart the accumulated relative error at each node, on a logarithmic axis.
 
-    def exponent(layer: Layer) -> float:
-        if layer.max_abs is None or not math.isfinite(layer.max_abs):
-            return top
-        return max(math.log10(layer.relative), _LEAST_ERROR) if layer.relative else _LEAST_ERROR
-
-    top = max(
-        [
-            0,
-            *(
-                math.ceil(math.log10(layer.relative))
-                for layer in check.layers
-                if layer.relative and math.isfinite(layer.relative)
-            ),
-        ]
-    )
-    numbers = {node: number for number, culprit in enumerate(check.culprits, start=1) for node in culprit.nodes}
-    step, bars, marks = math.ceil(len(check.layers) / _MOST_BARS), [], dict[int, float]()
-    width = _WIDTH / math.ceil(len(check.layers) / step)
-    for place, start in enumerate(range(0, len(check.layers), step)):
-        group = check.layers[start : start + step]
-        worst, guilty = max(group, key=exponent), [numbers[layer.node] for layer in group if layer.node in numbers]
-        height = max(_HEIGHT * min((exponent(worst) - _LEAST_ERROR) / (top - _LEAST_ERROR), 1), 1)
-        title = " ".join(filter(None, [worst.op, worst.node, worst.module, worst.source, f"{worst.relative or 0:.1e}"]))
-        bars.append(
-            Bar(
-                round(place * width, 2),
-                round(width * (0.85 if width > 4 else 1), 2),
-                round(height, 1),
-                title,
-                "culprit" if guilty else "",
-            )
-        )
-        marks |= {number: round((place + 0.45) * width, 1) for number in guilty if number not in marks}
-    stride = max(3, math.ceil((top - _LEAST_ERROR) / 4))
-    ticks = [
-        (round(_HEIGHT * (top - e) / (top - _LEAST_ERROR), 1), f"1e{e}") for e in range(top, _LEAST_ERROR - 1, -stride)
-    ]
-    return LayerChart(bars, ticks, [(x, number) for number, x in marks.items()][:20])
+    Where a bar stands for several nodes, it shows the worst.
+    """
+    max_exponent = _max_exponent(check.layers)
+    culprit_numbers = {node: number for number, culprit in enumerate(check.culprits, start=1) for node in culprit.nodes}
+    group_size = math.ceil(len(check.layers) / _MAX_BARS)
+    groups = [check.layers[start : start + group_size] for start in range(0, len(check.layers), group_size)]
+    pitch = _WIDTH / len(groups)
+    width = 0.85 * pitch if pitch > 4 else pitch
+    bars = []
+    culprit_positions: dict[int, float] = {}
+    for index, group in enumerate(groups):
+        worst = max(group, key=lambda layer: _exponent(layer, max_exponent))
+        share = (_exponent(worst, max_exponent) - _MIN_EXPONENT) / (max_exponent - _MIN_EXPONENT)
+        height = max(_HEIGHT * min(share, 1), 1)
+        culprits = [culprit_numbers[layer.node] for layer in group if layer.node in culprit_numbers]
+        css_class = "culprit" if culprits else ""
+        bars.append(Bar(round(index * pitch, 2), round(width, 2), round(height, 1), _title(worst), css_class))
+        for number in culprits:
+            culprit_positions.setdefault(number, round((index + 0.45) * pitch, 1))
+    marks = [(x, number) for number, x in culprit_positions.items()]
+    return LayerChart(bars, _ticks(max_exponent), marks[:_MAX_MARKS])
 
 
-def strip(places: Sequence[int], check: Check) -> list[Bar]:
-    """The nodes in order, as runs of one place. Where a slot stands for several, the host goes first, to be seen."""
-    step = math.ceil(len(places) / _WIDTH) or 1
-    slots = [min(places[start : start + step]) for start in range(0, len(places), step)]
-    bars, start = [], 0
+def _max_exponent(layers: Sequence[Layer]) -> int:
+    """Find the power of ten at the top of the axis, which is at least 0."""
+    errors = [layer.relative for layer in layers if layer.relative and math.isfinite(layer.relative)]
+    return math.ceil(math.log10(max([1, *errors])))
+
+
+def _exponent(layer: Layer, max_exponent: int) -> float:
+    """Get the logarithm of a node's relative error. An error that is not finite goes to the top of the axis."""
+    if layer.max_abs is None or not math.isfinite(layer.max_abs):
+        return max_exponent
+    if not layer.relative:
+        return _MIN_EXPONENT
+    return max(math.log10(layer.relative), _MIN_EXPONENT)
+
+
+def _title(layer: Layer) -> str:
+    return " ".join(filter(None, [layer.op, layer.node, layer.module, layer.source, f"{layer.relative or 0:.1e}"]))
+
+
+def _ticks(max_exponent: int) -> list[tuple[float, str]]:
+    decades = max_exponent - _MIN_EXPONENT
+    stride = max(3, math.ceil(decades / 4))
+    exponents = range(max_exponent, _MIN_EXPONENT - 1, -stride)
+    return [(round(_HEIGHT * (max_exponent - exponent) / decades, 1), f"1e{exponent}") for exponent in exponents]
+
+
+def partition_bars(places: Sequence[int], check: Check) -> list[Bar]:
+    """Make a bar for each run of nodes in the same place. `places` has each node's region, or -1 for the host.
+
+    Where several nodes share a pixel, it shows the host if any of them runs there, so that no fallback is hidden.
+    """
+    nodes_per_slot = math.ceil(len(places) / _WIDTH) or 1
+    slots = [min(places[start : start + nodes_per_slot]) for start in range(0, len(places), nodes_per_slot)]
+    bars = []
+    start = 0
     for place, run in itertools.groupby(slots):
-        count, is_wrong = len(list(run)), 0 <= place < len(check.regions) and check.regions[place].status == "fail"
-        kind = "host" if place < 0 else "culprit" if is_wrong else f"region{place % 2}"
-        bars.append(
-            Bar(
-                round(_WIDTH * start / len(slots), 2),
-                round(_WIDTH * count / len(slots), 2),
-                28,
-                "host" if place < 0 else f"region {place}",
-                kind,
-            )
-        )
+        count = len(list(run))
+        x = round(_WIDTH * start / len(slots), 2)
+        width = round(_WIDTH * count / len(slots), 2)
+        title = "host" if place < 0 else f"region {place}"
+        bars.append(Bar(x, width, _PARTITION_HEIGHT, title, _css_class_of_place(place, check)))
         start += count
     return bars
+
+
+def _css_class_of_place(place: int, check: Check) -> str:
+    if place < 0:
+        return "host"
+    if place < len(check.regions) and check.regions[place].status == "fail":
+        return "culprit"
+    return f"region{place % 2}"  # Neighbouring regions alternate between two shades.

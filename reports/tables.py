@@ -1,0 +1,53 @@
+"""The columns, rows and number formats that the reports' tables share."""
+
+import math
+
+from convcheck.results import Layer, Output, Report
+
+ERROR_COLUMNS = ("max abs", "max rel", "rms", "cosine", "z")
+ACCURACY_COLUMNS = ("accuracy", "top-1", "top-5", "changed")
+LAYER_COLUMNS = ("node", "operator", "origin", "local max abs", "local z", "max abs", "relative")
+
+
+def format_number(value: float | None, digits: int = 3) -> str:
+    """Format a number to `digits` significant digits. By default, a very small or large one is shortened: `1.2e-07`."""
+    if value is None:
+        return "-"
+    if value == 0 or not math.isfinite(value) or digits > 3:
+        return f"{value:.{digits}g}"
+    return f"{value:.3g}" if 0.01 <= abs(value) < 1000 else f"{value:.1e}"
+
+
+def format_status(status: str, simulated: bool) -> str:
+    return f"{status} (simulated)" if simulated else status
+
+
+def error_cells(output: Output) -> tuple[str, ...]:
+    """Format an output's errors, with one cell for each of `ERROR_COLUMNS`."""
+    errors = map(format_number, (output.max_abs, output.max_rel, output.rms))
+    cosine = "-" if output.cosine is None else f"{output.cosine:.6f}"
+    return *errors, cosine, format_number(output.z)
+
+
+def accuracy_rows(report: Report) -> list[tuple[str, ...]]:
+    """Make a row of `ACCURACY_COLUMNS` for the reference and for each check. Without labels there are no rows."""
+    checks = [check for check in report.checks if check.metrics]
+    if not checks:
+        return []
+    rows = [_accuracy_row(format_status(check.name, check.simulated), check.metrics) for check in checks]
+    return [_accuracy_row("reference", report.reference_metrics), *rows]
+
+
+def _accuracy_row(name: str, metrics: dict[str, float]) -> tuple[str, ...]:
+    accuracies = [f"{metrics[key]:.2%}" if key in metrics else "-" for key in ("top1", "top5")]
+    changed = ""
+    if "changed" in metrics:
+        changed = f"{metrics['changed']:,} of {metrics.get('labelled', 0):,}"
+    return name, *accuracies, changed
+
+
+def layer_row(layer: Layer) -> tuple[str, ...]:
+    """Format a layer's errors, with one cell for each of `LAYER_COLUMNS`."""
+    origin = ", ".join(filter(None, [layer.module, layer.source, layer.pairing]))
+    errors = map(format_number, (layer.local_max_abs, layer.local_z, layer.max_abs, layer.relative))
+    return layer.node, layer.op, origin, *errors
