@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 HOSTILE = '</td><script>alert(1)</script>\x1b[2J\x00 | [a](http://x.test) @all ]]> &amp; "'
 
 
-def made(**changes):
+def example_report(**changes):
     output = Output("y", "pass", max_abs=1e-6, z=0.5)
     figures = {"metrics": {"top1": 0.9, "labelled": 10, "changed": 0}, "latency_ms": {"median": 10.0, "runs": 20}}
     check = Check(
@@ -69,7 +69,7 @@ def test_the_published_schema_is_the_current_one():
 def test_names_stay_text_in_every_format():
     culprit = Culprit((HOSTILE,), (HOSTILE,), HOSTILE, HOSTILE, "javascript:alert(1)", "backend", HOSTILE)
     layers = (Layer(HOSTILE, HOSTILE, HOSTILE, HOSTILE, 1.0, 9.0, 1.0, 0.1),)
-    report = made(
+    report = example_report(
         name=HOSTILE,
         status="fail",
         message=HOSTILE,
@@ -88,9 +88,9 @@ def test_names_stay_text_in_every_format():
     assert not any("\x1b" in text or "\x00" in text for text in (str(report), page, *markdown))
 
 
-def test_junit_never_shows_an_unmade_check_as_green():
+def test_junit_never_shows_a_check_without_a_result_as_green():
     report = dataclasses.replace(
-        made(), checks=tuple(Check(s, s) for s in ("pass", "fail", "unavailable", "inconclusive"))
+        example_report(), checks=tuple(Check(s, s) for s in ("pass", "fail", "unavailable", "inconclusive"))
     )
     report.save("out")
     assert ElementTree.parse("out/junit.xml").getroot().attrib == {
@@ -109,7 +109,9 @@ def test_the_page_stays_small_at_5000_nodes_and_draws_in_light_dark_and_print():
     split = Offloading(
         0.5, 0.9, dict.fromkeys(nodes[::2], "no such operator"), tuple(n // 2 if n % 2 else -1 for n in range(5000))
     )
-    made(layers=layers, partition=split, regions=tuple(Region("toy", (name,)) for name in nodes[1::2])).save("out")
+    example_report(layers=layers, partition=split, regions=tuple(Region("toy", (name,)) for name in nodes[1::2])).save(
+        "out"
+    )
     assert Path("out/report.html").stat().st_size < 300_000
     brightness = []
     for scheme in (1, 0):
@@ -139,7 +141,7 @@ def test_the_page_stays_small_at_5000_nodes_and_draws_in_light_dark_and_print():
     ],
 )
 def test_a_baseline_shows_what_got_worse(cli, changes, words):
-    made().save("old"), made(**changes).save("new")
+    example_report().save("old"), example_report(**changes).save("new")
     outcome = cli("report", "new/report.json", "--baseline", "old/report.json")
     assert outcome.status == int(words is not None)
     assert (words or "Nothing is worse") in outcome.out and (words or "Nothing is worse").replace("'", "&#39;") in Path(
@@ -148,5 +150,7 @@ def test_a_baseline_shows_what_got_worse(cli, changes, words):
 
 
 def test_a_report_that_claims_a_pass_for_a_failure_is_refused(cli):
-    Path("report.json").write_text(made(status="fail").to_json().replace('"verdict": "fail"', '"verdict": "pass"'))
+    Path("report.json").write_text(
+        example_report(status="fail").to_json().replace('"verdict": "fail"', '"verdict": "pass"')
+    )
     cli("report", "report.json").assert_refused("does not follow")

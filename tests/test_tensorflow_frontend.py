@@ -40,7 +40,7 @@ def cnn():
     return model
 
 
-def opened(given, **options):
+def load(given, **options):
     return LoadedSource(identify(given, LoadOptions(**options)))._source
 
 
@@ -80,7 +80,7 @@ def save(model, form):
 def test_forms(form):
     model, x = cnn(), normal(2, 9, 9, 2)
     given = model if form == "live" else function_of(model) if form == "function" else save(model, form)
-    graph = assert_translates(opened(given), x, model(x))
+    graph = assert_translates(load(given), x, model(x))
     if form in ("keras", "h5", "live"):
         assert {"stem", "norm", "depthwise", "head"} <= {origin_of(node).module for node in graph.graph}
 
@@ -99,26 +99,26 @@ def test_sequences_run_on_relax(layer):
     given = keras.Input((3, 4))
     y = layers.MultiHeadAttention(2, 4)(given, given) if layer == "attention" else getattr(layers, layer)(5)(given)
     model, x = keras.Model(given, y), normal(2, 3, 4)
-    graph = assert_translates(opened(model), x, model(x))
+    graph = assert_translates(load(model), x, model(x))
     inputs = {graph.graph.inputs[0].name: x}
     np.testing.assert_allclose(*build_here("relax", graph, inputs).run(inputs).values(), model(x), atol=1e-5)
 
 
-def test_signatures_and_ends_can_be_chosen(cli):
+def test_the_signature_inputs_and_outputs_can_be_chosen(cli):
     module, spec = tf.Module(), [tf.TensorSpec([2], name="x")]
     module.gain = tf.Variable(3.0)
     functions = {"scale": lambda x: {"y": x * module.gain}, "shift": lambda x: {"y": x + module.gain}}
     tf.saved_model.save(module, "saved", {name: tf.function(f, input_signature=spec) for name, f in functions.items()})
     with pytest.raises(UsageError, match="--signature: scale, shift"):
-        opened("saved")
-    assert_translates(opened("saved", signature="shift"), np.float32([1, 2]), [4, 5])
+        load("saved")
+    assert_translates(load("saved", signature="shift"), np.float32([1, 2]), [4, 5])
 
     with tf.Graph().as_default() as graph:
         tf.tanh(tf.abs(tf.negative(tf.compat.v1.placeholder(tf.float32, [2], "x"), "a"), "b"), "c")
     Path("graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
-    assert_translates(opened("graph.pb", inputs=("a",), outputs=("b",)), np.float32([-1, 2]), [1, 2])
+    assert_translates(load("graph.pb", inputs=("a",), outputs=("b",)), np.float32([-1, 2]), [1, 2])
     with pytest.raises(UsageError, match="no tensor 'bb'"):
-        opened("graph.pb", outputs=("bb",))
+        load("graph.pb", outputs=("bb",))
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5"])
@@ -127,8 +127,8 @@ def test_a_lambda_layer_needs_trust(suffix):
         f"m.{suffix}"
     )
     with pytest.raises(UsageError, match=r"Lambda layer 'twice'.*--trust-code"):
-        opened(f"m.{suffix}")
-    assert_translates(opened(f"m.{suffix}", trust_code=True), np.float32([[1, 2]]), [[2, 4]])
+        load(f"m.{suffix}")
+    assert_translates(load(f"m.{suffix}", trust_code=True), np.float32([[1, 2]]), [[2, 4]])
 
 
 def test_a_keras_cnn_converted_to_torch_has_the_same_gradients():
@@ -157,7 +157,7 @@ def test_a_keras_cnn_converted_to_torch_has_the_same_gradients():
 
 def test_an_untrained_model_keeps_its_zero_biases():
     body = [layers.Conv2D(4, 3), layers.GlobalAveragePooling2D(), layers.LayerNormalization(), layers.Dense(2)]
-    source, x = opened(model := keras.Sequential([keras.Input((8, 8, 3)), *body])), normal(1, 8, 8, 3)
+    source, x = load(model := keras.Sequential([keras.Input((8, 8, 3)), *body])), normal(1, 8, 8, 3)
     assert_translates(source, x, model(x))
     written = write_source(source.translate({source.describe().inputs[0].name: x}))
     assert len(written.weights) == len(model.weights) and "reduce_mean" not in written.text
@@ -165,7 +165,7 @@ def test_an_untrained_model_keeps_its_zero_biases():
 
 def test_transposes_that_undo_each_other_are_gone():
     model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(4, 3), layers.LeakyReLU(), layers.MaxPool2D()])
-    source, x = opened(model), normal(1, 8, 8, 3)
+    source, x = load(model), normal(1, 8, 8, 3)
     assert_translates(source, x, model(x))
     graph = source.translate({source.describe().inputs[0].name: x})
     assert sum(node.op_type == "Transpose" for node in graph.graph) == 2

@@ -78,7 +78,7 @@ FORMS = {
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("form", FORMS)
-def test_files_are_told_apart_by_content_and_put_in_eval_mode(form, training):
+def test_formats_are_detected_by_content_and_models_put_in_eval_mode(form, training):
     FORMS[form](network().train(training), "model.onnx")
     source = load("model.onnx")
     description = source.describe()
@@ -191,7 +191,7 @@ def test_an_exported_programs_dynamic_dimensions_stay_symbolic():
     assert (type(rows), width) == (str, 3)
 
 
-class Restless(nn.Module):
+class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = nn.BatchNorm1d(3)
@@ -203,7 +203,7 @@ class Restless(nn.Module):
 
 
 def test_a_live_model_and_its_inputs_are_left_as_found():
-    model, x = Restless(), normal(2, 3)
+    model, x = Stateful(), normal(2, 3)
     before = copy.deepcopy(model.state_dict())
     source = load(model)
     np.testing.assert_array_equal(source.run({"x": x})["output"], source.run({"x": x})["output"])
