@@ -1,1 +1,1 @@
-"""Backends and accelerators: each builds something that runs from a graph."""
+"""Backends and accelerators, each of which builds a runnable model from a graph."""

@@ -27,7 +27,9 @@ class Torch(Backend):
             )
 
     def in_precision(self, precision: str) -> Self | None:
-        return replace(self, tf32=True) if (precision, self.device) == ("tf32", "cuda") else None
+        if precision == "tf32" and self.device == "cuda":
+            return replace(self, tf32=True)
+        return None
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
         from .binding import lacks
@@ -35,18 +37,18 @@ class Torch(Backend):
         return lacks(graph)
 
     def build(self, graph: Graph) -> Build:
-        from .runner import build_of, make_module
+        from .runner import make_build, make_module
 
-        return build_of(make_module(graph), graph, self.device, self.tf32)
+        return make_build(make_module(graph), graph, self.device, self.tf32)
 
     def file_names(self) -> tuple[str, ...]:
         return "model.py", "weights.safetensors"
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        from .runner import build_of, write_module
+        from .runner import make_build, write_module
 
         write_module(graph, folder)
-        return build_of(self.open(folder), graph, self.device, self.tf32)
+        return make_build(self.open(folder), graph, self.device, self.tf32)
 
     def open(self, folder: Path) -> Any:
         from .runner import open_module

@@ -1,4 +1,4 @@
-"""Between NumPy's and ONNX's types and torch's."""
+"""Conversion of NumPy arrays and ONNX element types to torch."""
 
 import numpy as np
 import onnx_ir as ir
@@ -24,11 +24,12 @@ DTYPES = {
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    """A copy: weights are read-only maps of a file, which torch cannot wrap."""
-    return wrapped(np.array(array, order="C"))
+    """Copy an array into a tensor. Weights are read-only memory maps, which torch cannot wrap."""
+    return share_as_tensor(np.array(array, order="C"))
 
 
-def wrapped(array: Array) -> torch.Tensor:
+def share_as_tensor(array: Array) -> torch.Tensor:
+    """Return a tensor that shares the array's memory."""
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,99 +1,134 @@
-"""Products, tables and normalizations with constant weights, as torch's layers."""
+"""Idioms for matrix products, embeddings and normalizations with constant weights, as `nn` layers."""
 
 import re
 from typing import Any
 
+from convcheck.codegen.spelling import call
 from convcheck.graph.model import Node, Value, attribute, constant, is_used, name_of
 from convcheck.graph.origin import origin_of
 from convcheck.graph.weights import is_trained
 
 from ..operators import indexing, matrices, normalization
-from ..writer import TorchWriter, is_floating, rank_of, shape_of, transposed_weight
+from ..writer import TorchWriter, constant_shape, is_floating, rank_of, transposed_weight
 from . import expressions
 
-_TABLE_OF_VECTORS = re.compile(r"embed|wte|wpe", re.IGNORECASE)
+_EMBEDDING_NAME = re.compile(r"embed|wte|wpe", re.IGNORECASE)
 
 
-def is_absent(bias: Value | None) -> bool:
-    """Exporters write zeros for a bias that the layer does not have."""
-    if bias is not None and (node := bias.producer()) is not None and node.op_type in ("Expand", "Slice"):
-        return is_absent(node.inputs[0])
-    array = constant(bias)
-    return bias is None or (array is not None and not is_trained(bias) and not array.any())
+def is_absent_or_zero(value: Value | None) -> bool:
+    """Return whether a bias or initial state is absent, or is the untrained zeros that exporters write for none."""
+    if value is None:
+        return True
+    producer = value.producer()
+    if producer is not None and producer.op_type in ("Expand", "Slice"):
+        return is_absent_or_zero(producer.inputs[0])
+    array = constant(value)
+    return array is not None and not is_trained(value) and not array.any()
+
+
+def weights_and_options(weight: Value, bias: Value | None) -> tuple[dict[str, Value], dict[str, Any]]:
+    """Return a layer's weights by name, and the constructor option that turns off a missing bias."""
+    if bias is None:
+        return {"weight": weight}, {"bias": False}
+    return {"weight": weight, "bias": bias}, {}
 
 
 def _linear(
-    write: TorchWriter, node: Node, x: Value, matrix: Value, bias: Value | None, is_flipped: bool
+    writer: TorchWriter, node: Node, x: Value, matrix: Value, bias: Value | None, transpose: bool
 ) -> str | None:
-    """`is_flipped` says that `matrix` has a row for each input, where torch has one for each output."""
+    """Write `nn.Linear`, or `F.linear` if a weight is tied to another layer.
+
+    `transpose` says that `matrix` has a row for each input feature, whereas torch has one for each output feature.
+    """
     weight = transposed_weight(matrix) or matrix
-    is_flipped ^= weight is not matrix
-    if weight.const_value is None or len(shape_of(weight)) != 2 or not is_floating(weight):
+    if weight is not matrix:
+        transpose = not transpose
+    if weight.const_value is None or len(constant_shape(weight)) != 2 or not is_floating(weight):
         return None
-    outputs, inputs = shape_of(weight)[:: -1 if is_flipped else 1]
-    if bias is not None and (bias.const_value is None or shape_of(bias) != (outputs,)):
+    out_features, in_features = constant_shape(weight)
+    if transpose:
+        out_features, in_features = in_features, out_features
+    if bias is not None and (bias.const_value is None or constant_shape(bias) != (out_features,)):
         return None
-    weights = {"weight": weight} | ({} if bias is None else {"bias": bias})
-    options = {"bias": False if bias is None else None}
-    if (layer := write.layer(node, "Linear", (inputs, outputs), options, weights, is_flipped)) is not None:
-        return f"{layer}({write.text(x)})"
-    tied = [write.text(weight) + ".T" * is_flipped, *([] if bias is None else [write.text(bias)])]
-    return f"F.linear({', '.join([write.text(x), *tied])})"
+    weights, options = weights_and_options(weight, bias)
+    layer = writer.layer(node, "Linear", (in_features, out_features), options, weights, transpose)
+    if layer is not None:
+        return f"{layer}({writer.text(x)})"
+    tied = [f"{writer.text(weight)}.T" if transpose else writer.text(weight)]
+    if bias is not None:
+        tied.append(writer.text(bias))
+    return call("F.linear", writer.text(x), *tied)
 
 
 def gemm(
-    write: TorchWriter, node: Node, a: Value, b: Value, c: Value | None = None, *, transB: bool = False
+    writer: TorchWriter, node: Node, a: Value, b: Value, c: Value | None = None, *, transB: bool = False
 ) -> str | None:
-    return _linear(write, node, a, b, None if is_absent(c) else c, not transB)
+    bias = None if is_absent_or_zero(c) else c
+    return _linear(writer, node, a, b, bias, transpose=not transB)
 
 
-def matmul(write: TorchWriter, node: Node, a: Value, b: Value) -> str | None:
-    """With the bias, if that is all that reads the product."""
+def matmul(writer: TorchWriter, node: Node, a: Value, b: Value) -> str | None:
+    """Write a linear layer. If the product's only consumer adds a trained bias, fuse that Add into the layer."""
     product = node.outputs[0]
-    readers = [] if product.is_graph_output() else list(product.consumers())
-    if len(readers) == 1 and readers[0].op_type == "Add" and readers[0].graph is node.graph:
-        bias = next((value for value in readers[0].inputs if is_trained(value)), None)
-        if bias is not None and (expression := _linear(write, node, a, b, bias, True)) is not None:
-            write.absorbed[readers[0]] = product
-            return expression
-    return _linear(write, node, a, b, None, True)
+    consumers = [] if product.is_graph_output() else list(product.consumers())
+    if len(consumers) == 1 and consumers[0].op_type == "Add" and consumers[0].graph is node.graph:
+        add = consumers[0]
+        bias = next((value for value in add.inputs if is_trained(value)), None)
+        if bias is not None:
+            expression = _linear(writer, node, a, b, bias, transpose=True)
+            if expression is not None:
+                writer.fused[add] = product
+                return expression
+    return _linear(writer, node, a, b, None, transpose=True)
 
 
-def gather(write: TorchWriter, node: Node, x: Value, indices: Value, *, axis: int = 0) -> str | None:
-    """nn.Embedding takes no negative index, so only a table that is known as one becomes one."""
+def gather(writer: TorchWriter, node: Node, x: Value, indices: Value, *, axis: int = 0) -> str | None:
+    """Write `nn.Embedding` for an embedding lookup, and a subscript for any other Gather."""
+    if axis == 0 and _is_embedding_lookup(node, x, indices):
+        layer = writer.layer(node, "Embedding", constant_shape(x), {}, {"weight": x})
+        if layer is not None:
+            return f"{layer}({writer.text(indices)})"
+    return expressions.gather(writer, node, x, indices, axis=axis)
+
+
+def _is_embedding_lookup(node: Node, table: Value, indices: Value) -> bool:
+    # nn.Embedding takes no negative index, so a table counts only if its names say that it is an embedding.
     origin = origin_of(node)
-    is_table = _TABLE_OF_VECTORS.search(" ".join([origin.module, origin.operator, name_of(x)]))
-    if is_table and is_trained(x) and len(shape_of(x)) == 2 and not axis:
-        known = constant(indices)
-        is_safe = known is None or (known >= 0).all()
-        if is_safe and (layer := write.layer(node, "Embedding", shape_of(x), {}, {"weight": x})):
-            return f"{layer}({write.text(indices)})"
-    return expressions.gather(write, node, x, indices, axis=axis)
+    names = " ".join([origin.module, origin.operator, name_of(table)])
+    if not _EMBEDDING_NAME.search(names) or not is_trained(table) or len(constant_shape(table)) != 2:
+        return False
+    array = constant(indices)
+    return array is None or bool((array >= 0).all())
 
 
-def _norm(
-    write: TorchWriter, node: Node, kind: str, sizes: tuple[Any, ...], options: dict[str, Any], **weights: Value
+def _norm_layer(
+    writer: TorchWriter, node: Node, kind: str, sizes: tuple[Any, ...], options: dict[str, Any], **weights: Value
 ) -> list[str] | None:
     x = node.inputs[0]
     if x is None or any(map(is_used, node.outputs[1:])) or any(w.dtype != x.dtype for w in weights.values()):
         return None
     epsilon = attribute(node, "epsilon", 1e-5)
-    layer = write.layer(node, kind, sizes, {"eps": None if abs(epsilon - 1e-5) < 1e-12 else epsilon} | options, weights)
-    return None if layer is None else [f"{layer}({write.text(x)})"]
+    is_default = abs(epsilon - 1e-5) < 1e-12
+    layer = writer.layer(node, kind, sizes, {"eps": None if is_default else epsilon, **options}, weights)
+    return None if layer is None else [f"{layer}({writer.text(x)})"]
 
 
 def batch_norm(
-    write: TorchWriter, node: Node, x: Value, *weights: Value, epsilon: float = 0, momentum: float = 0.9
+    writer: TorchWriter, node: Node, x: Value, *weights: Value, epsilon: float = 0, momentum: float = 0.9
 ) -> list[str] | None:
     if rank_of(x) not in (2, 3, 4, 5):
         return None
-    options = {"momentum": None if abs(momentum - 0.9) < 1e-6 else round(1 - momentum, 6)}
+    is_default = abs(momentum - 0.9) < 1e-6
+    # ONNX's momentum weights the old statistics, and torch's the new ones.
+    options = {"momentum": None if is_default else round(1 - momentum, 6)}
     named = dict(zip(("weight", "bias", "running_mean", "running_var"), weights, strict=True))
-    return _norm(write, node, f"BatchNorm{max(rank_of(x) - 2, 1)}d", shape_of(weights[0]), options, **named)
+    return _norm_layer(
+        writer, node, f"BatchNorm{max(rank_of(x) - 2, 1)}d", constant_shape(weights[0]), options, **named
+    )
 
 
 def layer_norm(
-    write: TorchWriter,
+    writer: TorchWriter,
     node: Node,
     x: Value,
     scale: Value,
@@ -102,25 +137,35 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 0,
 ) -> list[str] | None:
-    sizes = shape_of(scale)
-    tail = None if x.shape is None else tuple(x.shape[axis:])
-    # A size that is not known is taken to be the scale's, unless that is 1 and could be broadcast.
-    fits = tail is not None and len(tail) == len(sizes)
-    fits = fits and all(a == b or (not isinstance(a, int) and b > 1) for a, b in zip(tail or (), sizes, strict=True))
-    if not fits or (bias is not None and shape_of(bias) != sizes):
+    sizes = constant_shape(scale)
+    if x.shape is None or not _matches_scale(tuple(x.shape[axis:]), sizes):
         return None
-    weights = {"weight": scale} | ({} if bias is None else {"bias": bias})
-    shape = sizes[0] if len(sizes) == 1 else sizes
-    return _norm(write, node, "LayerNorm", (shape,), {"bias": False if bias is None else None}, **weights)
+    if bias is not None and constant_shape(bias) != sizes:
+        return None
+    weights, options = weights_and_options(scale, bias)
+    normalized_shape = sizes[0] if len(sizes) == 1 else sizes
+    return _norm_layer(writer, node, "LayerNorm", (normalized_shape,), options, **weights)
+
+
+def _matches_scale(dims: tuple[Any, ...], scale_shape: tuple[int, ...]) -> bool:
+    """Return whether the normalized axes have the scale's shape.
+
+    An unknown size is taken to be the scale's, unless that is 1 and could be broadcast.
+    """
+    if len(dims) != len(scale_shape):
+        return False
+    pairs = zip(dims, scale_shape, strict=True)
+    return all(dim == size or (not isinstance(dim, int) and size > 1) for dim, size in pairs)
 
 
 def group_norm(
-    write: TorchWriter, node: Node, x: Value, scale: Value, bias: Value, *, num_groups: int = 0, epsilon: float = 0
+    writer: TorchWriter, node: Node, x: Value, scale: Value, bias: Value, *, num_groups: int = 0, epsilon: float = 0
 ) -> list[str] | None:
-    """InstanceNormalization too, as a group for each channel."""
-    if x.shape is None or shape_of(scale) != (x.shape[1],):
+    """Write `nn.GroupNorm`, for InstanceNormalization too, which has one group for each channel."""
+    if x.shape is None or constant_shape(scale) != (x.shape[1],):
         return None
-    return _norm(write, node, "GroupNorm", (num_groups or x.shape[1], x.shape[1]), {}, weight=scale, bias=bias)
+    channels = x.shape[1]
+    return _norm_layer(writer, node, "GroupNorm", (num_groups or channels, channels), {}, weight=scale, bias=bias)
 
 
 IDIOMS: dict[Any, Any] = {

@@ -1,7 +1,8 @@
-"""ONNX operators as plain torch functions, a family to a file.
+"""ONNX operators as plain torch functions, one family per file. `table` explains how a node binds to one.
 
-Generated modules carry copies of these functions, so they may use only torch, the standard library and one
-another, and their names must be unique across the files. See `table` for how a node binds to one.
+Generated modules carry copies of these functions, docstrings and comments included. So they may use only torch, the
+standard library and one another, and their names must be unique across the files. A function whose body is a single
+`return` may be inlined instead, and a docstring would prevent that.
 """
 
 from . import (  # noqa: F401  (importing a family fills the table)
@@ -9,6 +10,7 @@ from . import (  # noqa: F401  (importing a family fills the table)
     arithmetic,
     control,
     convolution,
+    fft,
     indexing,
     layout,
     matrices,
@@ -17,5 +19,4 @@ from . import (  # noqa: F401  (importing a family fills the table)
     recurrent,
     reduction,
     sampling,
-    spectra,
 )

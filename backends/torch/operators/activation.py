@@ -63,10 +63,12 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
 @operator("GeGLU")
 def geglu(gate: Tensor, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    gate = at_least_float32(gate)
+    if approximate == "tanh":
+        return F.gelu(gate, approximate="tanh").to(x.dtype) * x
     # F.gelu adds erf to 1, which loses the negative tail that `x` may scale up.
-    wide = at_least_float32(gate)
-    exact = 0.5 * wide * torch.erfc(-wide * 0.5**0.5)
-    return (exact if approximate == "none" else F.gelu(wide, approximate="tanh")).to(x.dtype) * x
+    activated = 0.5 * gate * torch.erfc(-gate * 0.5**0.5)
+    return activated.to(x.dtype) * x
 
 
 @operator("HardSigmoid")
@@ -112,9 +114,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @operator("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     # torch.log_softmax rounds the sum to 1 before its logarithm, which loses a log-probability near 0.
-    top, place = x.max(axis, keepdim=True)
-    shifted = at_least_float32(x) - top
-    return (shifted - shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True).log1p()).to(x.dtype)
+    peak, peak_index = x.max(axis, keepdim=True)
+    shifted = at_least_float32(x) - peak
+    sum_of_others = shifted.exp().scatter(axis, peak_index, 0).sum(axis, keepdim=True)
+    return (shifted - sum_of_others.log1p()).to(x.dtype)
 
 
 @operator("Hardmax", since=13)

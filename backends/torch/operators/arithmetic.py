@@ -186,13 +186,13 @@ def minimum(*xs: Tensor) -> Tensor:
 
 
 @operator("Sum")
-def total(*xs: Tensor) -> Tensor:
+def sum_tensors(*xs: Tensor) -> Tensor:
     return functools.reduce(torch.add, xs)
 
 
 @operator("Mean")
-def average(*xs: Tensor) -> Tensor:
-    return total(*xs) / len(xs)
+def mean_tensors(*xs: Tensor) -> Tensor:
+    return sum_tensors(*xs) / len(xs)
 
 
 @operator("Cast", since=6)

@@ -12,23 +12,27 @@ Body = Callable[..., tuple[Any, ...]]
 
 
 @operator("If")
-def choose(condition: bool, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def if_else(condition: bool, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
     return then_branch() if condition else else_branch()
 
 
 @operator("Loop")
 def loop(
-    trips: int | None = None, condition: bool | None = None, *carried: Tensor, body: Body, outputs: int
+    trip_count: int | None = None, condition: bool | None = None, *carried: Tensor, body: Body, outputs: int
 ) -> tuple[Any, ...]:
-    state, going = list(carried), torch.tensor(condition is not False)
-    rows: list[list[Tensor]] = []
-    while (trips is None or len(rows) < trips) and (condition is None or going):
-        going, *results = body(torch.tensor(len(rows)), going, *state)
+    state = list(carried)
+    keep_going = torch.tensor(condition is not False)
+    scan_outputs: list[list[Tensor]] = []
+    iteration = 0
+    while (trip_count is None or iteration < trip_count) and (condition is None or keep_going):
+        keep_going, *results = body(torch.tensor(iteration), keep_going, *state)
         state = results[: len(carried)]
-        rows.append(results[len(carried) :])
-    if not rows and outputs > len(carried):
-        raise NotImplementedError("a Loop that never runs has scan outputs of no known shape")
-    return *state, *(torch.stack(column) for column in zip(*rows, strict=True))
+        scan_outputs.append(results[len(carried) :])
+        iteration += 1
+    if iteration == 0 and outputs > len(carried):
+        raise NotImplementedError("the Loop ran no iterations, so the shape of its scan outputs is unknown")
+    stacked = [torch.stack(steps) for steps in zip(*scan_outputs, strict=True)]
+    return *state, *stacked
 
 
 @operator("Scan", since=9)
@@ -41,25 +45,27 @@ def scan(
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
 ) -> tuple[Any, ...]:
-    carried = len(xs) - num_scan_inputs
-    state, rows = xs[:carried], []
-    slices = [
-        x.unbind(scan_input_axes[i] if scan_input_axes else 0)[
-            :: -1 if scan_input_directions and scan_input_directions[i] else 1
-        ]
-        for i, x in enumerate(xs[carried:])
-    ]
-    for items in zip(*slices, strict=True):
-        results = body(*state, *items)
-        state = results[:carried]
-        rows.append(results[carried:])
-    stacked = [
-        torch.stack(
-            column[:: -1 if scan_output_directions and scan_output_directions[i] else 1],
-            scan_output_axes[i] if scan_output_axes else 0,
-        )
-        for i, column in enumerate(zip(*rows, strict=True))
-    ]
+    state_count = len(xs) - num_scan_inputs
+    state = xs[:state_count]
+
+    sequences = []
+    for i, x in enumerate(xs[state_count:]):
+        steps = x.unbind(scan_input_axes[i] if scan_input_axes else 0)
+        if scan_input_directions and scan_input_directions[i]:
+            steps = steps[::-1]
+        sequences.append(steps)
+
+    scan_outputs = []
+    for step_inputs in zip(*sequences, strict=True):
+        results = body(*state, *step_inputs)
+        state = results[:state_count]
+        scan_outputs.append(results[state_count:])
+
+    stacked = []
+    for i, steps in enumerate(zip(*scan_outputs, strict=True)):
+        if scan_output_directions and scan_output_directions[i]:
+            steps = steps[::-1]
+        stacked.append(torch.stack(steps, scan_output_axes[i] if scan_output_axes else 0))
     return *state, *stacked
 
 

@@ -1,4 +1,4 @@
-"""Operators that make tensors, or move their elements without looking at them."""
+"""Operators that create tensors or rearrange their elements."""
 
 import math
 from typing import Literal
@@ -44,7 +44,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1
 
 @operator("EyeLike")
 def eye_like(x: Tensor, *, dtype: torch.dtype | None = None, k: int = 0) -> Tensor:
-    return (torch.arange(x.shape[1]) - torch.arange(x.shape[0])[:, None] == k).to(dtype or x.dtype)
+    rows = torch.arange(x.shape[0])[:, None]
+    columns = torch.arange(x.shape[1])
+    return (columns - rows == k).to(dtype or x.dtype)
 
 
 @operator("Reshape", since=5)
@@ -64,7 +66,8 @@ def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
 
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
-    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
+    output_rank = x.dim() + len(axes)
+    for axis in sorted(axis % output_rank for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
@@ -90,7 +93,7 @@ def concat(*xs: Tensor, axis: int) -> Tensor:
 
 
 @operator("Split", since=2)
-def split_up(
+def split_tensor(
     x: Tensor, split: list[int] | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Tensor, ...]:
     if split:
@@ -103,14 +106,17 @@ def split_up(
 def take_slice(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    axes = axes or list(range(len(starts)))
+    steps = steps or [1] * len(starts)
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = x.shape[axis]
         if step > 0:
-            x = x[(slice(None),) * (axis % x.dim()) + (slice(*slice(start, end, step).indices(size)),)]
+            leading_axes = [slice(None)] * (axis % x.dim())
+            clamped = slice(*slice(start, end, step).indices(size))
+            x = x[(*leading_axes, clamped)]
         else:  # torch has no negative steps.
-            x = x.index_select(axis, torch.tensor(range(size)[max(start, -size) : end : step], dtype=torch.int64))
+            indices = range(size)[max(start, -size) : end : step]
+            x = x.index_select(axis, torch.tensor(indices, dtype=torch.int64))
     return x
 
 
@@ -123,13 +129,14 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
+    """Pad `x`, with `pads` in ONNX's order: all the starts, then all the ends. A negative amount crops."""
     half = len(pads) // 2
     for axis, before, after in zip(axes or range(half), pads[:half], pads[half:], strict=True):
         if before == after == 0:
             continue
         if mode == "constant":
-            later = [0, 0] * (x.dim() - 1 - axis % x.dim())
-            x = F.pad(x, [*later, max(before, 0), max(after, 0)], value=value or 0)
+            trailing_axes = [0, 0] * (x.dim() - 1 - axis % x.dim())
+            x = F.pad(x, [*trailing_axes, max(before, 0), max(after, 0)], value=value or 0)
             x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
             continue
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
@@ -158,7 +165,9 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     x = F.pixel_unshuffle(x, blocksize)
-    return x if mode == "CRD" else x.unflatten(1, (-1, blocksize * blocksize)).transpose(1, 2).flatten(1, 2)
+    if mode == "DCR":
+        x = x.unflatten(1, (-1, blocksize * blocksize)).transpose(1, 2).flatten(1, 2)
+    return x
 
 
 @operator("ReverseSequence")

@@ -22,11 +22,18 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Tensor:
-    a, b = a.mT if transA and a.dim() > 1 else a, b.T if transB else b
+    if transA and a.dim() > 1:
+        a = a.mT
+    if transB:
+        b = b.T
     if c is not None and a.dim() == 2:
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
-    y = a @ b if alpha == 1 else alpha * (a @ b)
-    return (y if c is None or beta == 0 else y + beta * c).to(a.dtype)
+    y = a @ b
+    if alpha != 1:
+        y = alpha * y
+    if c is not None and beta != 0:
+        y = y + beta * c
+    return y.to(a.dtype)
 
 
 @operator("Einsum")

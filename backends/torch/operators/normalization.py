@@ -14,10 +14,12 @@ def at_least_float32(x: Tensor) -> Tensor:
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Reshape one value per channel to broadcast against `x`."""
     return values.reshape([-1] + [1] * (x.dim() - 2))
 
 
 def moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """Return the mean and the biased variance over `axes`."""
     variance, mean = torch.var_mean(at_least_float32(x), axes, correction=0, keepdim=True)
     return mean, variance
 
@@ -35,16 +37,15 @@ def batch_norm(
     spatial: Literal[1] = 1,
     training_mode: bool = False,
 ) -> tuple[Tensor, ...]:
-    running: tuple[Tensor, ...] = ()
+    running_statistics = []
     if training_mode:
-        now = [value.reshape(-1) for value in moments(x, [0, *range(2, x.dim())])]
-        running = tuple(
-            torch.lerp(new.to(old.dtype), old, momentum) for old, new in zip((mean, variance), now, strict=True)
-        )
-        mean, variance = now
+        batch_statistics = [value.reshape(-1) for value in moments(x, [0, *range(2, x.dim())])]
+        for old, new in zip((mean, variance), batch_statistics, strict=True):
+            running_statistics.append(torch.lerp(new.to(old.dtype), old, momentum))
+        mean, variance = batch_statistics
     factor = scale * torch.rsqrt(at_least_float32(variance) + epsilon)
     y = torch.addcmul(per_channel(bias, x), at_least_float32(x) - per_channel(mean, x), per_channel(factor, x))
-    return y.to(x.dtype), *running
+    return y.to(x.dtype), *running_statistics
 
 
 @operator("LayerNormalization")
@@ -58,10 +59,12 @@ def layer_norm(
     stash_type: Literal[1, 11] = 1,
 ) -> tuple[Tensor, ...]:
     mean, variance = moments(x, list(range(axis % x.dim(), x.dim())))
-    inverse = torch.rsqrt(variance + epsilon)
-    y = (x - mean) * inverse * scale
-    stash = torch.float32 if stash_type == 1 else torch.float64
-    return (y if bias is None else y + bias).to(x.dtype), mean.to(stash), inverse.to(stash)
+    inverse_std = torch.rsqrt(variance + epsilon)
+    y = (x - mean) * inverse_std * scale
+    if bias is not None:
+        y = y + bias
+    stash_dtype = torch.float32 if stash_type == 1 else torch.float64
+    return y.to(x.dtype), mean.to(stash_dtype), inverse_std.to(stash_dtype)
 
 
 @operator("RMSNormalization")
@@ -79,7 +82,8 @@ def group_norm(
     mean, variance = moments(groups, [2])
     y = ((groups - mean) * torch.rsqrt(variance + epsilon)).reshape(x.shape)
     # Before opset 21 there is one scale and bias for each group, not for each channel.
-    scale, bias = (values.repeat_interleave(x.shape[1] // len(values)) for values in (scale, bias))
+    scale = scale.repeat_interleave(x.shape[1] // len(scale))
+    bias = bias.repeat_interleave(x.shape[1] // len(bias))
     return (y * per_channel(scale, x) + per_channel(bias, x)).to(x.dtype)
 
 

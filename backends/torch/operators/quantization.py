@@ -7,21 +7,26 @@ from .convolution import AutoPad, conv
 from .table import operator
 
 
-def along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points, shaped to broadcast against `x`."""
+def broadcast_along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Reshape per-tensor, per-axis or per-block scales or zero points to broadcast against `x`."""
     if block_size:
         return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
     if values.numel() == 1:
         return values.reshape(())
-    return values.reshape([-1] + [1] * (x.dim() - 1 - axis % x.dim())) if values.dim() == 1 else values
+    if values.dim() == 1:
+        return values.reshape([-1] + [1] * (x.dim() - 1 - axis % x.dim()))
+    return values
 
 
-def centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    """float64 holds sums of 8-bit products exactly, and torch has more kernels for it than for integers."""
-    return x.double() if zero_point is None else x.double() - along(zero_point, x, axis, block_size).double()
+def subtract_zero_point(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    """Subtract in float64, which holds sums of 8-bit products exactly and has more torch kernels than integers do."""
+    if zero_point is None:
+        return x.double()
+    return x.double() - broadcast_along(zero_point, x, axis, block_size).double()
 
 
-def saturated(steps: Tensor, zero_point: Tensor, dtype: torch.dtype) -> Tensor:
+def round_and_saturate(steps: Tensor, zero_point: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round `steps`, add the zero point, and clamp to the range of `dtype`."""
     limits = torch.iinfo(dtype)
     return (steps.round().double() + zero_point.double()).clamp(limits.min, limits.max).to(dtype)
 
@@ -38,12 +43,11 @@ def quantize(
     saturate: bool = True,
 ) -> Tensor:
     # `saturate` concerns only 8-bit floats, which this backend lacks.
-    zero = (
-        torch.zeros((), dtype=output_dtype or torch.uint8)
-        if zero_point is None
-        else along(zero_point, x, axis, block_size)
-    )
-    return saturated(x / along(scale, x, axis, block_size), zero, zero.dtype)
+    if zero_point is None:
+        zero_point = torch.zeros((), dtype=output_dtype or torch.uint8)
+    else:
+        zero_point = broadcast_along(zero_point, x, axis, block_size)
+    return round_and_saturate(x / broadcast_along(scale, x, axis, block_size), zero_point, zero_point.dtype)
 
 
 @operator("DequantizeLinear")
@@ -56,21 +60,22 @@ def dequantize(
     block_size: int = 0,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    steps = centred(x, zero_point, axis, block_size)
-    return (steps * along(scale, x, axis, block_size)).to(output_dtype or scale.dtype)
+    steps = subtract_zero_point(x, zero_point, axis, block_size)
+    return (steps * broadcast_along(scale, x, axis, block_size)).to(output_dtype or scale.dtype)
 
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, ...]:
-    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    low = x.min().clamp(max=0)
+    high = x.max().clamp(min=0)
     scale = torch.where(high == low, 1, (high - low) / 255)
-    zero_point = saturated(-low / scale, torch.zeros(()), torch.uint8)
+    zero_point = round_and_saturate(-low / scale, torch.zeros(()), torch.uint8)
     return quantize(x, scale, zero_point), scale, zero_point
 
 
 @operator("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return (centred(a, a_zero, -2) @ centred(b, b_zero, -1)).int()
+    return (subtract_zero_point(a, a_zero, -2) @ subtract_zero_point(b, b_zero, -1)).int()
 
 
 @operator("QLinearMatMul")
@@ -78,8 +83,8 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero, b_zero)
-    factor = along(a_scale, sums, -2).double() * along(b_scale, sums, -1) / scale
-    return saturated(sums * factor, zero, zero.dtype)
+    factor = broadcast_along(a_scale, sums, -2).double() * broadcast_along(b_scale, sums, -1) / scale
+    return round_and_saturate(sums * factor, zero, zero.dtype)
 
 
 @operator("ConvInteger")
@@ -96,7 +101,8 @@ def conv_integer(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    x, weight = centred(x, x_zero, 1), centred(weight, weight_zero, 0)
+    x = subtract_zero_point(x, x_zero, 1)
+    weight = subtract_zero_point(weight, weight_zero, 0)
     return conv(
         x,
         weight,
@@ -141,5 +147,6 @@ def quantized_conv(
         strides=strides,
     )
     if bias is not None:
-        sums = sums + along(bias, sums, 1)
-    return saturated(sums * (x_scale.double() * along(weight_scale, sums, 1) / scale), zero, zero.dtype)
+        sums = sums + broadcast_along(bias, sums, 1)
+    factor = x_scale.double() * broadcast_along(weight_scale, sums, 1) / scale
+    return round_and_saturate(sums * factor, zero, zero.dtype)

@@ -1,4 +1,4 @@
-"""Recurrent layers, a step at a time."""
+"""Recurrent layers, computed one time step at a time."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -12,9 +12,12 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Literal["Sigmoid", "Tanh", "Relu"]
 
 
-def activate(names: list[Activation], which: int, x: Tensor, clip: float | None) -> Tensor:
-    function = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}[names[which % len(names)]]
-    return function(x if clip is None else x.clamp(-clip, clip))
+def activate(names: list[Activation], index: int, x: Tensor, clip: float | None) -> Tensor:
+    """Clip `x`, and apply the activation at `index` of `names`, which repeat for the second direction."""
+    functions = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
+    if clip is not None:
+        x = x.clamp(-clip, clip)
+    return functions[names[index % len(names)]](x)
 
 
 def unroll(
@@ -28,27 +31,41 @@ def unroll(
     direction: str,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """`step` gets the direction's number, the projected input, the recurrence's bias and the states."""
+    """Run `step` over time in each direction. Return the hidden state at every step, then the final states.
+
+    `step` gets the direction's index, the projected input, the recurrent bias and the states. It returns new states.
+    """
     if batch_first:
-        x, initial = (x.transpose(0, 1), [None if state is None else state.transpose(0, 1) for state in initial])
-    bias = x.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
-    sequences, finals = [], []
-    for way in range(len(w)):
-        input_bias, state_bias = bias[way].chunk(2)
-        projected = x @ w[way].T + input_bias
-        states = [x.new_zeros(x.shape[1], hidden_size) if state is None else state[way] for state in initial]
-        backwards = direction == "reverse" or way == 1
-        seen = []
-        for time in reversed(range(len(x))) if backwards else range(len(x)):
-            live = torch.tensor(True) if lengths is None else (time < lengths)[:, None]
-            stepped = step(way, projected[time], state_bias, states)
-            states = [torch.where(live, new, old) for new, old in zip(stepped, states, strict=True)]
-            seen.append(torch.where(live, states[0], 0))
-        sequences.append(torch.stack(seen[::-1] if backwards else seen))
-        finals.append(states)
+        x = x.transpose(0, 1)
+        initial = [None if state is None else state.transpose(0, 1) for state in initial]
+    if bias is None:
+        bias = x.new_zeros(len(w), 2 * w.shape[1])
+    sequences = []
+    final_states = []
+    for direction_index in range(len(w)):
+        input_bias, state_bias = bias[direction_index].chunk(2)
+        projected = x @ w[direction_index].T + input_bias
+        states = [
+            x.new_zeros(x.shape[1], hidden_size) if state is None else state[direction_index] for state in initial
+        ]
+        backwards = direction == "reverse" or direction_index == 1
+        times = reversed(range(len(x))) if backwards else range(len(x))
+        hidden_states = []
+        for time in times:
+            active = torch.tensor(True) if lengths is None else (time < lengths)[:, None]
+            new_states = step(direction_index, projected[time], state_bias, states)
+            states = [torch.where(active, new, old) for new, old in zip(new_states, states, strict=True)]
+            hidden_states.append(torch.where(active, states[0], 0))
+        if backwards:
+            hidden_states.reverse()
+        sequences.append(torch.stack(hidden_states))
+        final_states.append(states)
     y = torch.stack(sequences, 1)
-    last = [torch.stack(states, int(batch_first)) for states in zip(*finals, strict=True)]
-    return y.movedim(2, 0) if batch_first else y, *last
+    if batch_first:
+        y = y.movedim(2, 0)
+    direction_axis = 1 if batch_first else 0
+    stacked = [torch.stack(states, direction_axis) for states in zip(*final_states, strict=True)]
+    return y, *stacked
 
 
 @operator("RNN", since=7)
@@ -66,8 +83,9 @@ def rnn(
     hidden_size: int | None = None,
     layout: bool = False,
 ) -> tuple[Tensor, ...]:
-    def step(way: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return [activate(activations or ["Tanh"], way, projected + states[0] @ r[way].T + state_bias, clip)]
+    def step(direction_index: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
+        summed = projected + states[0] @ r[direction_index].T + state_bias
+        return [activate(activations or ["Tanh"], direction_index, summed, clip)]
 
     return unroll(step, x, w, bias, lengths, [h], hidden_size or r.shape[2], direction, layout)
 
@@ -90,16 +108,17 @@ def gru(
 ) -> tuple[Tensor, ...]:
     names: list[Activation] = activations or ["Sigmoid", "Tanh"]
 
-    def step(way: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
+    def step(direction_index: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
         x_update, x_reset, x_new = projected.chunk(3, -1)
-        h_update, h_reset, h_new = (states[0] @ r[way].T + state_bias).chunk(3, -1)
-        update = activate(names, 2 * way, x_update + h_update, clip)
-        reset = activate(names, 2 * way, x_reset + h_reset, clip)
+        h_update, h_reset, h_new = (states[0] @ r[direction_index].T + state_bias).chunk(3, -1)
+        update = activate(names, 2 * direction_index, x_update + h_update, clip)
+        reset = activate(names, 2 * direction_index, x_reset + h_reset, clip)
         if linear_before_reset:
             h_new = reset * h_new
         else:
-            h_new = (reset * states[0]) @ r[way].chunk(3)[2].T + state_bias.chunk(3)[2]
-        return [(1 - update) * activate(names, 2 * way + 1, x_new + h_new, clip) + update * states[0]]
+            h_new = (reset * states[0]) @ r[direction_index].chunk(3)[2].T + state_bias.chunk(3)[2]
+        candidate = activate(names, 2 * direction_index + 1, x_new + h_new, clip)
+        return [(1 - update) * candidate + update * states[0]]
 
     return unroll(step, x, w, bias, lengths, [h], hidden_size or r.shape[2], direction, layout)
 
@@ -123,16 +142,18 @@ def lstm(
     layout: bool = False,
 ) -> tuple[Tensor, ...]:
     names: list[Activation] = activations or ["Sigmoid", "Tanh", "Tanh"]
-    peep = x.new_zeros(len(w), 3) if peepholes is None else peepholes
+    if peepholes is None:
+        peepholes = x.new_zeros(len(w), 3)
 
-    def step(way: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
+    def step(direction_index: int, projected: Tensor, state_bias: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, cell = states
-        admit, emit, forget, new = (projected + hidden @ r[way].T + state_bias).chunk(4, -1)
-        peep_admit, peep_emit, peep_forget = peep[way].chunk(3)
-        admit = activate(names, 3 * way, admit + peep_admit * cell, clip)
-        forget = activate(names, 3 * way, forget + peep_forget * cell, clip)
-        cell = forget * cell + admit * activate(names, 3 * way + 1, new, clip)
-        emit = activate(names, 3 * way, emit + peep_emit * cell, clip)
-        return [emit * activate(names, 3 * way + 2, cell, None), cell]
+        gates = projected + hidden @ r[direction_index].T + state_bias
+        input_gate, output_gate, forget_gate, candidate = gates.chunk(4, -1)
+        peep_input, peep_output, peep_forget = peepholes[direction_index].chunk(3)
+        input_gate = activate(names, 3 * direction_index, input_gate + peep_input * cell, clip)
+        forget_gate = activate(names, 3 * direction_index, forget_gate + peep_forget * cell, clip)
+        cell = forget_gate * cell + input_gate * activate(names, 3 * direction_index + 1, candidate, clip)
+        output_gate = activate(names, 3 * direction_index, output_gate + peep_output * cell, clip)
+        return [output_gate * activate(names, 3 * direction_index + 2, cell, None), cell]
 
     return unroll(step, x, w, bias, lengths, [h, c], hidden_size or r.shape[2], direction, layout)

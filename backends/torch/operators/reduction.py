@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions, and cumulative sums and products."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,29 @@ from .table import operator
 
 
 def reduce_with(
-    step: Callable[[Tensor], Tensor], x: Tensor, axes: list[int] | None, keepdims: bool, noop_with_empty_axes: bool
+    reduce_rows: Callable[[Tensor], Tensor],
+    x: Tensor,
+    axes: list[int] | None,
+    keepdims: bool,
+    noop_with_empty_axes: bool,
 ) -> Tensor:
-    """Merge the reduced axes into a last one, which `step` removes."""
-    chosen = axes or ([] if noop_with_empty_axes else range(x.dim()))
-    gone = sorted({axis % x.dim() for axis in chosen})
-    kept = [axis for axis in range(x.dim()) if axis not in gone]
-    rows = x.permute(kept + gone).reshape([x.shape[a] for a in kept] + [math.prod(x.shape[a] for a in gone)])
-    y = step(at_least_float32(rows) if x.is_floating_point() else rows).to(x.dtype)
-    return y.reshape([1 if axis in gone else size for axis, size in enumerate(x.shape)]) if keepdims else y
+    """Merge the reduced axes into one last axis, and remove that with `reduce_rows`."""
+    if not axes:
+        axes = [] if noop_with_empty_axes else list(range(x.dim()))
+    reduced = sorted({axis % x.dim() for axis in axes})
+    kept = [axis for axis in range(x.dim()) if axis not in reduced]
+    row_length = math.prod(x.shape[axis] for axis in reduced)
+    rows = x.permute(kept + reduced).reshape([x.shape[axis] for axis in kept] + [row_length])
+    if x.is_floating_point():
+        rows = at_least_float32(rows)
+    y = reduce_rows(rows).to(x.dtype)
+    if keepdims:
+        y = y.reshape([1 if axis in reduced else size for axis, size in enumerate(x.shape)])
+    return y
 
 
-def extreme_of(rows: Tensor, largest: bool) -> Tensor:
+def row_extremum(rows: Tensor, largest: bool) -> Tensor:
+    """Return each row's maximum or minimum. Empty rows give the identity of that reduction."""
     if rows.shape[-1]:
         return rows.amax(-1) if largest else rows.amin(-1)
     if rows.is_floating_point():
@@ -33,12 +44,17 @@ def extreme_of(rows: Tensor, largest: bool) -> Tensor:
     return rows.new_full(rows.shape[:-1], limits.min if largest else limits.max)
 
 
-def mean_of(rows: Tensor) -> Tensor:
-    return rows.mean(-1) if rows.is_floating_point() else rows.sum(-1).div(rows.shape[-1], rounding_mode="trunc")
+def row_mean(rows: Tensor) -> Tensor:
+    if rows.is_floating_point():
+        return rows.mean(-1)
+    return rows.sum(-1).div(rows.shape[-1], rounding_mode="trunc")
 
 
-def norm_of(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows if rows.is_floating_point() else rows.double(), dim=-1)  # type: ignore[no-any-return]
+def row_norm(rows: Tensor) -> Tensor:
+    if not rows.is_floating_point():
+        rows = rows.double()
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1)
+    return norms
 
 
 @operator("ReduceSum")
@@ -52,7 +68,7 @@ def reduce_sum(
 def reduce_mean(
     x: Tensor, axes: list[int] | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
 ) -> Tensor:
-    return reduce_with(mean_of, x, axes, keepdims, noop_with_empty_axes)
+    return reduce_with(row_mean, x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator("ReduceProd")
@@ -66,14 +82,14 @@ def reduce_prod(
 def reduce_max(
     x: Tensor, axes: list[int] | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
 ) -> Tensor:
-    return reduce_with(lambda rows: extreme_of(rows, True), x, axes, keepdims, noop_with_empty_axes)
+    return reduce_with(lambda rows: row_extremum(rows, largest=True), x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator("ReduceMin")
 def reduce_min(
     x: Tensor, axes: list[int] | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
 ) -> Tensor:
-    return reduce_with(lambda rows: extreme_of(rows, False), x, axes, keepdims, noop_with_empty_axes)
+    return reduce_with(lambda rows: row_extremum(rows, largest=False), x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator("ReduceL1")
@@ -87,7 +103,7 @@ def reduce_l1(
 def reduce_l2(
     x: Tensor, axes: list[int] | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
 ) -> Tensor:
-    return reduce_with(norm_of, x, axes, keepdims, noop_with_empty_axes)
+    return reduce_with(row_norm, x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator("ReduceSumSquare")
@@ -111,18 +127,24 @@ def reduce_log_sum_exp(
     return reduce_with(lambda rows: rows.logsumexp(-1), x, axes, keepdims, noop_with_empty_axes)
 
 
-def running(step: Callable[..., Tensor], start: int, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    y = step(x.flip(axis) if reverse else x, axis, dtype=x.dtype)
+def cumulative(
+    function: Callable[..., Tensor], neutral: int, x: Tensor, axis: int, exclusive: bool, reverse: bool
+) -> Tensor:
+    """Apply `torch.cumsum` or `torch.cumprod` with ONNX's options. An exclusive result starts with `neutral`."""
+    if reverse:
+        x = x.flip(axis)
+    y = function(x, axis, dtype=x.dtype)
     if exclusive and x.shape[axis]:
-        y = torch.cat([torch.full_like(y.narrow(axis, 0, 1), start), y.narrow(axis, 0, x.shape[axis] - 1)], axis)
+        first = torch.full_like(y.narrow(axis, 0, 1), neutral)
+        y = torch.cat([first, y.narrow(axis, 0, x.shape[axis] - 1)], axis)
     return y.flip(axis) if reverse else y
 
 
 @operator("CumSum")
 def cum_sum(x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    return running(torch.cumsum, 0, x, axis, exclusive, reverse)
+    return cumulative(torch.cumsum, 0, x, axis, exclusive, reverse)
 
 
 @operator("CumProd")
 def cum_prod(x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    return running(torch.cumprod, 1, x, axis, exclusive, reverse)
+    return cumulative(torch.cumprod, 1, x, axis, exclusive, reverse)

@@ -9,7 +9,8 @@ attribute that it does not name makes the node unsupported. The annotations say 
 - `Literal[...]`: the only values that are supported;
 - `torch.dtype`: an ONNX element type; `Body`: a branch or loop body.
 
-A parameter named `outputs` gets the number of the node's outputs. A function that can have several returns a tuple.
+A parameter named `outputs` gets the number of the node's outputs. An operator that can have several outputs returns
+a tuple.
 """
 
 from collections.abc import Callable
@@ -22,16 +23,17 @@ _TABLE: dict[str, dict[int, Function]] = {}
 
 
 def operator(*names: str, since: int = 1) -> Callable[[_F], _F]:
-    """Enter a function as the operators `names`, from opset `since` until a later entry."""
+    """Register a function for the operators `names`, from opset `since` until a later registration."""
 
-    def enter(function: _F) -> _F:
+    def register(function: _F) -> _F:
         for name in names:
             _TABLE.setdefault(name, {})[since] = function
         return function
 
-    return enter
+    return register
 
 
 def lookup(name: str, opset: int) -> Function | None:
+    """Return the function that implements an operator in this opset, or None."""
     versions = [since for since in _TABLE.get(name, {}) if since <= opset]
     return _TABLE[name][max(versions)] if versions else None

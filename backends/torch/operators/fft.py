@@ -1,4 +1,4 @@
-"""Forward Fourier transforms. ONNX holds a complex number as a last axis of two, and a real one as an axis of one."""
+"""Forward Fourier transforms. In ONNX the last axis has size 2 for a complex signal, and 1 for a real one."""
 
 from typing import Literal
 
@@ -12,9 +12,9 @@ from .table import operator
 def dft(
     x: Tensor, length: int | None = None, axis: int = -2, *, inverse: Literal[0] = 0, onesided: bool = False
 ) -> Tensor:
-    numbers = torch.view_as_complex(x.double().contiguous()) if x.shape[-1] == 2 else x[..., 0].double()
+    signal = torch.view_as_complex(x.double().contiguous()) if x.shape[-1] == 2 else x[..., 0].double()
     transform = torch.fft.rfft if onesided else torch.fft.fft
-    return torch.view_as_real(transform(numbers, length, axis % x.dim())).to(x.dtype)
+    return torch.view_as_real(transform(signal, length, axis % x.dim())).to(x.dtype)
 
 
 @operator("DFT", since=17)
@@ -28,6 +28,11 @@ def dft_17(
 def stft(
     x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: bool = True
 ) -> Tensor:
-    x = x if x.dim() == 3 else x[..., None]
-    frames = x.unfold(1, length or (step if window is None else len(window)), step).mT
-    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+    if x.dim() != 3:
+        x = x[..., None]
+    if not length:
+        length = step if window is None else len(window)
+    frames = x.unfold(1, length, step).mT
+    if window is not None:
+        frames = frames * window[:, None]
+    return dft(frames, onesided=onesided)
