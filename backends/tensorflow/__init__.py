@@ -10,7 +10,7 @@ from convcheck.errors import Unavailable
 from convcheck.graph.model import Graph
 from convcheck.plugins import Backend, Build
 
-from .source import SAVED_MODEL, SOURCE, WEIGHTS, lacks
+from .source import SAVED_MODEL_FOLDER, SOURCE_FILE, WEIGHTS_FILE, lacks
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,17 @@ class TensorFlow(Backend):
         return lacks(graph)
 
     def build(self, graph: Graph) -> Build:
-        from .runner import make_module, runner_of
+        from .runner import make_module, make_runner
 
-        return Build(runner_of(make_module(graph), graph))
+        return Build(make_runner(make_module(graph), graph))
 
     def file_names(self) -> tuple[str, ...]:
-        return SOURCE, WEIGHTS, SAVED_MODEL
+        return SOURCE_FILE, WEIGHTS_FILE, SAVED_MODEL_FOLDER
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        from .runner import runner_of, write_module
+        from .runner import make_runner, write_module
 
-        return Build(runner_of(write_module(graph, folder), graph))
+        return Build(make_runner(write_module(graph, folder), graph))
 
     def open(self, folder: Path) -> Any:
         from .runner import open_module

@@ -1,4 +1,4 @@
-"""The TensorFlow dialect of the source writer. It keeps maps channels-last from one layer to the next."""
+"""The TensorFlow dialect of the source writer. It keeps feature maps in NHWC from one layer to the next."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,107 +13,141 @@ from convcheck.graph.weights import is_trained
 from convcheck.tensors import Array
 
 Operator = Callable[..., str | Sequence[str]]
-"""Gets the writer, the node's inputs and its attributes. Gives an expression for each result."""
+"""A function of the writer, a node's inputs and its attributes, which returns an expression for each result."""
 
-_ATTRIBUTES = ("name", "name_scope", "variables", "trainable_variables", "non_trainable_variables", "submodules")
+_RESERVED_FIELDS = (
+    "name",
+    "name_scope",
+    "variables",
+    "trainable_variables",
+    "non_trainable_variables",
+    "submodules",
+    "signatures",
+)
 
 
-class Last(str):
-    """An expression for a value whose second axis has been moved to the end."""
+class ChannelsLast(str):
+    """An expression for a value whose channel axis has been moved to the end, as in NHWC."""
 
 
-def shape(value: Value) -> tuple[int, ...]:
-    if (sizes := spec_of(value).fixed_shape) is None:
+def static_shape(value: Value) -> tuple[int, ...]:
+    """Return the value's shape. Raise `Unsupported` if it is dynamic."""
+    sizes = spec_of(value).fixed_shape
+    if sizes is None:
         raise Unsupported("its shapes are not known before it runs")
     return sizes
 
 
-def known(given: Value | Sequence[int] | None) -> list[int]:
-    """Integers that are an input in newer opsets, and an attribute in older ones."""
-    if not isinstance(given, Value):
-        return list(given or ())
-    if (array := constant(given)) is None:
+def constant_list(argument: Value | Sequence[int] | None) -> list[int]:
+    """Return the numbers of an argument that is a constant input in newer opsets, and an attribute in older ones."""
+    if not isinstance(argument, Value):
+        return list(argument or ())
+    array = constant(argument)
+    if array is None:
         raise Unsupported("the tensorflow backend needs its parameters to be constants")
     return list(array.ravel().tolist())
 
 
-def require(condition: object, form: str) -> None:
+def require(condition: object, feature: str) -> None:
+    """Raise `Unsupported`, naming `feature`, unless `condition` holds."""
     if not condition:
-        raise Unsupported(f"the tensorflow backend does not have {form}")
+        raise Unsupported(f"the tensorflow backend does not support {feature}")
 
 
-def to_last(rank: int) -> list[int]:
+def channels_last_order(rank: int) -> list[int]:
+    """Return the permutation from NCHW to NHWC, for any rank."""
     return [0, *range(2, rank), 1]
 
 
+def is_same_in_both_layouts(value: Value) -> bool:
+    """Return whether moving the channels last leaves the elements in the same order."""
+    return sum(size > 1 for size in static_shape(value)[1:]) <= 1
+
+
 class TensorFlowWriter(Writer):
+    """A writer that can hold each value in the graph's layout, channels-last or both, and transposes on demand."""
+
     def __init__(self, graph: Graph, operators: Mapping[str, Operator]) -> None:
-        super().__init__(graph, ["tf", "math", "Path", "Model", "load", "load_file"], (*_ATTRIBUTES, "signatures"))
-        self.lasts: dict[Value, str] = {}
+        super().__init__(graph, ["tf", "math", "Path", "Model", "load", "load_file"], _RESERVED_FIELDS)
+        self.channels_last: dict[Value, str] = {}
+        """As `texts`, for the values that exist channels-last."""
         self._operators = operators
-        self._arranged: dict[tuple[Value, object], str] = {}
+        self._weight_fields: dict[tuple[Value, object], str] = {}
 
     def write_node(self, node: Node) -> None:
         operator = None if node.domain else self._operators.get(node.op_type)
         if operator is None:
             raise Unsupported("the tensorflow backend has no such operator")
-        self.node, attributes = node, {name: attr.value for name, attr in node.attributes.items()}
+        self.node = node
+        attributes = {name: attr.value for name, attr in node.attributes.items()}
         try:
             inspect.signature(operator).bind(self, *node.inputs, **attributes)
         except TypeError as error:
-            raise Unsupported(f"the tensorflow backend does not have this form of it: {error}") from error
-        found = operator(self, *node.inputs, **attributes)
-        expressions = [found] if isinstance(found, str) else found
-        require(not any(map(is_used, node.outputs[len(expressions) :])), "its further outputs")
+            raise Unsupported(f"the tensorflow backend does not support its inputs or attributes: {error}") from error
+        expressions = operator(self, *node.inputs, **attributes)
+        if isinstance(expressions, str):
+            expressions = [expressions]
+        require(not any(map(is_used, node.outputs[len(expressions) :])), "its optional outputs")
         for value, expression in zip(node.outputs, expressions, strict=False):
-            table = self.lasts if isinstance(expression, Last) else self.texts
+            table = self.channels_last if isinstance(expression, ChannelsLast) else self.texts
             table[value] = self.variable(node, value, str(expression))
 
     @property
     def result(self) -> Value:
+        """The first output of the node that is being written."""
         return self.node.outputs[0]
 
     def text(self, value: Value) -> str:
-        if value not in self.texts and value in self.lasts:
-            rank = len(shape(value))
-            self.texts[value] = self._moved(self.lasts[value], value, list(np.argsort(to_last(rank)).tolist()), True)
+        """Return the expression for a value in the graph's own layout."""
+        if value not in self.texts and value in self.channels_last:
+            sizes = static_shape(value)
+            order = np.argsort(channels_last_order(len(sizes))).tolist()
+            self.texts[value] = self._move_channels(self.channels_last[value], value, order, list(sizes))
         return super().text(value)
 
-    def last(self, value: Value, rank: int = 0) -> str:
-        """The value with its channels last, as seen in a broadcast to `rank` axes."""
-        sizes = (1,) * (rank - len(shape(value))) + shape(value)
+    def channels_last_text(self, value: Value, rank: int = 0) -> str:
+        """Return the expression for a value with its channels last, after broadcasting it to `rank` axes."""
+        own_sizes = static_shape(value)
+        sizes = (1,) * (rank - len(own_sizes)) + own_sizes
+        order = channels_last_order(len(sizes))
         if value.const_value is not None:
-            return self.arranged(value, ("last", sizes), lambda a: a.reshape(sizes).transpose(to_last(len(sizes))))
-        if len(sizes) > len(shape(value)):
-            return f"tf.transpose(tf.reshape({self.text(value)}, {list(sizes)}), {to_last(rank)})"
-        if value not in self.lasts:
-            self.lasts[value] = self._moved(self.text(value), value, to_last(len(sizes)), False)
-        return self.lasts[value]
+            return self.weight_field(value, ("last", sizes), lambda array: array.reshape(sizes).transpose(order))
+        if len(sizes) > len(own_sizes):
+            return f"tf.transpose(tf.reshape({self.text(value)}, {list(sizes)}), {order})"
+        if value not in self.channels_last:
+            new_sizes = [sizes[axis] for axis in order]
+            self.channels_last[value] = self._move_channels(self.text(value), value, order, new_sizes)
+        return self.channels_last[value]
 
     def broadcast(self, *values: Value) -> tuple[list[str], type[str]]:
-        """The operands of an operator that works element by element, and the kind of its result."""
-        rank = len(shape(self.result))
-        if not any(value in self.lasts and len(shape(value)) == rank for value in values):
+        """Return an elementwise operator's operands in one layout, and `ChannelsLast` or `str` for its result."""
+        rank = len(static_shape(self.result))
+        if not any(value in self.channels_last and len(static_shape(value)) == rank for value in values):
             return self.operands(*values), str
-        return self.operands(*values, text=lambda value: self.last(value, rank)), Last
+        return self.operands(*values, text=lambda value: self.channels_last_text(value, rank)), ChannelsLast
 
     def field(self, value: Value) -> str:
-        return self.arranged(value, None, np.asarray)
+        return self.weight_field(value, None, np.asarray)
 
-    def arranged(self, value: Value, key: object, arrange: Callable[[Array], Array], is_fixed: bool = False) -> str:
-        """A field that holds a constant in another order. `key` tells the orders apart."""
+    def weight_field(
+        self, value: Value, key: object, arrange: Callable[[Array], Array], is_frozen: bool = False
+    ) -> str:
+        """Return the field that holds a constant as `arrange` lays it out, adding it on first use.
+
+        `key` identifies the layout. A frozen field is a `tf.constant` even if the value is a trained weight.
+        """
         if value.const_value is None:
             raise Unsupported("the tensorflow backend needs its weights to be constants")
-        if (value, key) not in self._arranged:
+        if (value, key) not in self._weight_fields:
             name = self.field_names.fresh(name_of(value).removesuffix("/folded"))
             self.weights[name] = Weight(value.const_value, arrange)
-            kind = "Variable" if is_trained(value) and not is_fixed else "constant"
+            kind = "Variable" if is_trained(value) and not is_frozen else "constant"
             self.fields.append(f"self.{name} = tf.{kind}(weights[{literal(name)}])")
-            self._arranged[value, key] = f"self.{name}"
-        return self._arranged[value, key]
+            self._weight_fields[value, key] = f"self.{name}"
+        return self._weight_fields[value, key]
 
-    def _moved(self, text: str, value: Value, order: list[int], is_plain: bool) -> str:
-        sizes = shape(value)
-        if sum(size > 1 for size in sizes[1:]) > 1:
-            return self.body.assign(f"tf.transpose({text}, {order})")
-        return self.body.assign(f"tf.reshape({text}, {list(sizes) if is_plain else [sizes[a] for a in order]})")
+    def _move_channels(self, text: str, value: Value, order: list[int], new_sizes: list[int]) -> str:
+        """Add the statement that changes a value's layout, and return its variable."""
+        if is_same_in_both_layouts(value):
+            return self.body.assign(f"tf.reshape({text}, {new_sizes})")
+        return self.body.assign(f"tf.transpose({text}, {order})")
