@@ -61,7 +61,7 @@ def test_the_host_module_calls_the_regions_and_runs_the_rest():
         np.testing.assert_array_equal(built.run(inputs)[name], expected, strict=True)
 
 
-def test_the_host_lends_no_cover_to_its_own_faults(cli):
+def test_a_fault_in_the_host_fails_the_check(cli):
     """TVM gets this Resize wrong, and TensorRT does not take it."""
     text = '(float[1, 1, 7, 7] x) => (y) { a = Relu(x)  y = Resize <mode = "cubic"> (a, "", scales) }'
     graphs.saved(graphs.model(text, scales=np.float32([1, 1, 1.5, 1.5])), "m.onnx")
@@ -138,7 +138,7 @@ def test_our_calls_and_the_stand_in_fit_the_real_bindings(monkeypatch, tmp_path,
     use_every_call(monkeypatch, tmp_path)
     assert len(nvidia.USES) > 15
     for kind, name, count in nvidia.USES:
-        assert name in real[kind] and (count is None or nvidia.takes(real[kind][name], count)), (
+        assert name in real[kind] and (count is None or nvidia.accepts(real[kind][name], count)), (
             kind,
             name,
             real[kind].get(name),

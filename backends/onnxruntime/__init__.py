@@ -1,7 +1,7 @@
-"""The `onnxruntime` backend, and the plain evaluator, which is the same with optimizations off."""
+"""The `onnxruntime` backend, and the plain evaluator: ONNX Runtime with graph optimizations off."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -13,9 +13,12 @@ from convcheck.graph import storage
 from convcheck.graph.model import Graph, name_of, weight_bytes
 from convcheck.graph.origin import count_operators
 from convcheck.graph.precision import compute_in_float32, reads_type
-from convcheck.plugins import Backend, Build, Profiler
+from convcheck.plugins import Backend, Build, Event, Profiler
+from convcheck.tensors import Tensors
 
-_FILE = "model.onnx"
+from .private import NCHWC_SUFFIX
+
+_MODEL_FILE = "model.onnx"
 _REPRODUCER = """def run(model, inputs):
     import onnxruntime
 
@@ -44,52 +47,61 @@ class OnnxRuntime(Backend):
         return _REPRODUCER.format(level="ORT_ENABLE_ALL" if self.optimizes else "ORT_DISABLE_ALL")
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
-        """It has no table to ask, and refuses a graph as a whole."""
+        """Build the graph, to raise any refusal.
+
+        ONNX Runtime has no operator table to query, and accepts or refuses a graph as a whole.
+        """
         self.build(graph)
         return ()
 
     def build(self, graph: Graph) -> Build:
-        from .session import open_session
-
         graph, widened = compute_in_float32(graph, lambda node: reads_type(node, ir.DataType.BFLOAT16))
-        notes = (
-            [f"for lack of bfloat16 kernels, {count_operators(widened)} compute in float32 on rounded values"]
-            if widened
-            else []
-        )
+        notes = []
+        if widened:
+            notes.append(
+                f"for lack of bfloat16 kernels, {count_operators(widened)} compute in float32 on rounded values"
+            )
         if self.optimizes and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
             notes.append("on the CPU, ONNX Runtime computes most float16 operators in float32")
+        return replace(self._open_session(graph), notes=tuple(notes))
+
+    def _open_session(self, graph: Graph) -> Build:
+        """Load the graph from memory, or through a file if it is too large for one protobuf message."""
+        from .session import open_session
+
         if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
-            return replace(
-                open_session(storage.to_proto(graph).SerializeToString(), self.optimizes), notes=tuple(notes)
-            )
+            return open_session(storage.to_proto(graph).SerializeToString(), self.optimizes)
         with tempfile.TemporaryDirectory() as folder:
-            storage.save(graph, path := Path(folder, "graph.onnx"))
-            return replace(open_session(str(path), self.optimizes), notes=tuple(notes))
+            path = Path(folder, "graph.onnx")
+            storage.save(graph, path)
+            return open_session(str(path), self.optimizes)
 
     def profiler(self, graph: Graph) -> Profiler:
         from .session import profile
 
         model = storage.to_proto(graph).SerializeToString()
-        # It names a kernel in its blocked layout after the result.
-        makers = {f"{value.name}_nchwc": (name_of(node),) for node in graph.graph for value in node.outputs}
-        return lambda inputs, _: [
-            replace(event, nodes=makers.get(event.nodes[0], event.nodes))
-            for event in profile(model, self.optimizes, inputs)
-        ]
+        nchwc_nodes = {
+            f"{value.name}{NCHWC_SUFFIX}": (name_of(node),) for node in graph.graph for value in node.outputs
+        }
+
+        def run_profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
+            events = profile(model, self.optimizes, inputs)
+            return [replace(event, nodes=nchwc_nodes.get(event.nodes[0], event.nodes)) for event in events]
+
+        return run_profile
 
     def file_names(self) -> tuple[str, ...]:
-        return _FILE, f"{_FILE}.data"
+        return _MODEL_FILE, f"{_MODEL_FILE}.data"
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        storage.export(graph, folder / _FILE)
-        return self.build(storage.load(folder / _FILE))
+        storage.export(graph, folder / _MODEL_FILE)
+        return self.build(storage.load(folder / _MODEL_FILE))
 
     def open(self, folder: Path) -> onnx.ModelProto:
-        return onnx.load(folder / _FILE)
+        return onnx.load(folder / _MODEL_FILE)
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
-        """An ONNX file names its own inputs and outputs."""
+        """Load an ONNX file as it is. It names its own inputs and outputs, so `inputs` and `outputs` are unused."""
         from .session import open_session
 
         return open_session(str(path), self.optimizes)
@@ -97,4 +109,6 @@ class OnnxRuntime(Backend):
 
 @dataclass(frozen=True)
 class PlainOnnxRuntime(OnnxRuntime):
+    """The `onnx` backend and the role `evaluator`, which run each node as it is written."""
+
     optimizes: ClassVar[bool] = False

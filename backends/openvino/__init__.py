@@ -11,10 +11,12 @@ from convcheck.errors import Unavailable
 from convcheck.graph.model import Graph, Node, reads
 from convcheck.plugins import Accelerator, Runner
 
+from .private import BLOCKED_MODULES
+
 _NEWEST_OPSET = 23
 _REPRODUCER = """def run(model, inputs):
     # Importing OpenVINO would otherwise send a usage event.
-    sys.modules["openvino_telemetry"] = sys.modules["openvino.tools.ovc"] = None
+    {blocked_modules} = None
     import openvino
 
     print("OpenVINO", openvino.__version__)
@@ -26,6 +28,7 @@ _REPRODUCER = """def run(model, inputs):
 @dataclass(frozen=True)
 class OpenVino(Accelerator):
     hint: str = field(default="f32", metadata={"option": False})
+    """OpenVINO's INFERENCE_PRECISION_HINT."""
 
     libraries: ClassVar[tuple[str, ...]] = ("openvino",)
 
@@ -44,18 +47,19 @@ class OpenVino(Accelerator):
         return replace(self, hint="bf16") if precision == "bf16" and has_bfloat16() else None
 
     def reproducer(self) -> str:
-        return _REPRODUCER.format(hint=self.hint)
+        blocked_modules = " = ".join(f'sys.modules["{name}"]' for name in BLOCKED_MODULES)
+        return _REPRODUCER.format(blocked_modules=blocked_modules, hint=self.hint)
 
     def declines(self, node: Node) -> str | None:
-        is_wide = any(value.dtype == ir.DataType.DOUBLE for value in [*reads(node), *node.outputs])
-        return "OpenVINO would compute float64 in float32" if is_wide else None
+        uses_float64 = any(value.dtype == ir.DataType.DOUBLE for value in [*reads(node), *node.outputs])
+        return "OpenVINO would compute float64 in float32" if uses_float64 else None
 
     def refuses(self, region: Graph) -> Mapping[str, str]:
-        from .engine import unconverted
+        from .engine import unconverted_nodes
 
-        return unconverted(region)
+        return unconverted_nodes(region)
 
     def build_region(self, region: Graph) -> Runner:
-        from .engine import build_engine
+        from .engine import compile_region
 
-        return build_engine(region, self.hint)
+        return compile_region(region, self.hint)

@@ -55,9 +55,9 @@ class TensorRT(Accelerator):
         return device_name()
 
     def refuses(self, region: Graph) -> Mapping[str, str]:
-        from .engine import unparsed
+        from .engine import refused_nodes
 
-        return unparsed(region)
+        return refused_nodes(region)
 
     def reproducer(self) -> str:
         return _REPRODUCER.format(tf32=self.tf32)
@@ -66,9 +66,9 @@ class TensorRT(Accelerator):
         return declines(node)
 
     def build_region(self, region: Graph) -> Runner:
-        from .engine import build_engine, runner_of
+        from .engine import build_engine, make_runner
 
-        return runner_of(build_engine(region, self.tf32))
+        return make_runner(build_engine(region, self.tf32))
 
     def save_region(self, region: Graph, path: Path) -> bool:
         from .engine import build_engine, save_engine
@@ -77,6 +77,7 @@ class TensorRT(Accelerator):
         return True
 
     def load_region(self, path: Path) -> Runner:
-        from .engine import load_engine, runner_of
+        from .engine import load_engine, make_runner
 
-        return runner_of(*load_engine(path))
+        engine, runtime = load_engine(path)
+        return make_runner(engine, runtime)

@@ -19,16 +19,25 @@ from convcheck.graph.model import Graph, name_of
 from convcheck.plugins import Runner
 from convcheck.tensors import BFLOAT16, Tensors, TensorSpec, to_array
 
-_OLDEST = 10
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "BOOL": "bool"}
-_DTYPES |= {name.upper(): name for name in ("int8", "uint8", "int32", "int64")}
+_OLDEST_MAJOR_VERSION = 10
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+}
 
 
 def require_device() -> None:
+    """Raise `Unavailable` unless TensorRT is recent enough and finds a GPU."""
     try:
         import tensorrt
 
-        if int(tensorrt.__version__.partition(".")[0]) < _OLDEST:
+        if int(tensorrt.__version__.partition(".")[0]) < _OLDEST_MAJOR_VERSION:
             raise Unavailable(f"TensorRT did not run: {tensorrt.__version__} is too old. Install version 10 or 11")
         # Without a driver this raises a TypeError about a null pointer.
         tensorrt.Builder(polygraphy_trt.get_trt_logger())
@@ -39,27 +48,32 @@ def require_device() -> None:
 
 
 def device_name() -> str | None:
-    """An engine is good for one kind of GPU only."""
+    """Return the first GPU's name, or None if there is none. An engine runs only on the kind of GPU that built it."""
     try:
-        driver, device, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(256)
-        failed = (
-            driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0) or driver.cuDeviceGetName(name, 256, device)
-        )
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return None if failed else name.value.decode()
+    device = ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    # Each call returns 0 on success.
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0) or driver.cuDeviceGetName(name, 256, device):
+        return None
+    return name.value.decode()
 
 
 @contextlib.contextmanager
 def _as_file(region: Graph) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        storage.save(region, path := Path(folder, "region.onnx"))
+        path = Path(folder, "region.onnx")
+        storage.save(region, path)
         yield path
 
 
-def unparsed(region: Graph) -> dict[str, str]:
-    """The parser lists the stretches that it takes. It calls one "not supported" also where it cannot tell, so only
-    a node that is in no stretch counts as refused.
+def refused_nodes(region: Graph) -> dict[str, str]:
+    """Return the id of each node that TensorRT's parser refuses, with the reason.
+
+    The parser lists subgraphs that it takes. It marks one "not supported" even where it cannot tell, so only a node
+    that is in no subgraph counts as refused.
     """
     import tensorrt
 
@@ -68,17 +82,23 @@ def unparsed(region: Graph) -> dict[str, str]:
     with _as_file(region) as path:
         if parser.supports_model_v2(path.read_bytes(), str(path)):
             return {}
-    taken = {place for number in range(parser.num_subgraphs) for place in parser.get_subgraph_nodes(number)}
-    reasons = {error.node(): error.desc() for error in map(parser.get_error, range(parser.num_errors))}
-    return {
-        name_of(node): ": ".join(filter(None, ["TensorRT's parser refuses it", reasons.get(place, "").strip()]))
-        for place, node in enumerate(region.graph)
-        if place not in taken
-    }
+    accepted = set()
+    for subgraph in range(parser.num_subgraphs):
+        accepted.update(parser.get_subgraph_nodes(subgraph))
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    details = {error.node(): error.desc().strip() for error in errors}
+    reasons = {}
+    for index, node in enumerate(region.graph):
+        if index not in accepted:
+            reason = "TensorRT's parser refuses it"
+            if details.get(index):
+                reason += f": {details[index]}"
+            reasons[name_of(node)] = reason
+    return reasons
 
 
 def build_engine(region: Graph, tf32: bool) -> Any:
-    """The network is strongly typed, since version 11 has no flags for precision. `tf32` is the one exception."""
+    """Build a region's engine. It is strongly typed, since version 11 has no precision flags other than TF32."""
     with _as_file(region) as path:
         try:
             network = polygraphy_trt.network_from_onnx_path(str(path), strongly_typed=True)
@@ -92,13 +112,17 @@ def save_engine(engine: Any, path: Path) -> None:
 
 
 def load_engine(path: Path, trust_code: bool = False) -> tuple[Any, Any]:
-    """With its runtime, which must outlive it. Polygraphy's loader would let an engine run host code unasked."""
+    """Return the engine in a file, and its runtime, which must outlive it.
+
+    This avoids Polygraphy's loader, which would always let an engine run host code.
+    """
     import tensorrt
 
     tensorrt.init_libnvinfer_plugins(polygraphy_trt.get_trt_logger(), "")
     runtime = tensorrt.Runtime(polygraphy_trt.get_trt_logger())
     runtime.engine_host_code_allowed = trust_code
-    if (engine := runtime.deserialize_cuda_engine(path.read_bytes())) is None:
+    engine = runtime.deserialize_cuda_engine(path.read_bytes())
+    if engine is None:
         raise UsageError(
             f"TensorRT {tensorrt.__version__} cannot load {path}. Build it with this version, on this kind of GPU. "
             "If it is version-compatible, and so holds code, pass --trust-code."
@@ -106,18 +130,25 @@ def load_engine(path: Path, trust_code: bool = False) -> tuple[Any, Any]:
     return engine, runtime
 
 
-def ends_of(engine: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    """Its inputs and outputs. A dynamic size is -1."""
-    ends: tuple[list[TensorSpec], list[TensorSpec]] = ([], [])
-    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+def io_specs(engine: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """Return the engine's inputs and its outputs."""
+    inputs = []
+    outputs = []
+    for index in range(engine.num_io_tensors):
+        name = engine.get_tensor_name(index)
+        # TensorRT gives a dynamic size as -1.
         shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
         spec = TensorSpec(name, shape, _DTYPES.get(engine.get_tensor_dtype(name).name))
-        ends[engine.get_tensor_mode(name).name == "OUTPUT"].append(spec)
-    return ends
+        if engine.get_tensor_mode(name).name == "OUTPUT":
+            outputs.append(spec)
+        else:
+            inputs.append(spec)
+    return inputs, outputs
 
 
-def runner_of(engine: Any, runtime: Any = None) -> Runner:
-    inputs, outputs = ends_of(engine)
+def make_runner(engine: Any, runtime: Any = None) -> Runner:
+    """Return a function that runs the engine, and that keeps `runtime` alive for as long as it lives."""
+    inputs, outputs = io_specs(engine)
     runner = polygraphy_trt.TrtRunner(engine)
     runner.activate()
     # Polygraphy can hold bfloat16 only in torch tensors, and returns those only if it is given them.

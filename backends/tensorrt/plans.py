@@ -19,12 +19,10 @@ class EngineFrontend:
     reads = "a TensorRT engine"
 
     def recognises(self, model: object) -> bool:
-        """NVIDIA does not document the format, so the usual suffixes count too."""
-        return (
-            isinstance(model, Path)
-            and model.is_file()
-            and (first_bytes(model, 4) in _MAGIC or model.suffix in _SUFFIXES)
-        )
+        """Match the magic number or a usual suffix, since NVIDIA does not document the format."""
+        if not isinstance(model, Path) or not model.is_file():
+            return False
+        return first_bytes(model, 4) in _MAGIC or model.suffix in _SUFFIXES
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         assert isinstance(model, Path)
@@ -33,11 +31,16 @@ class EngineFrontend:
 
 
 class EngineSource(Source):
+    """A serialized TensorRT engine, loaded on the GPU."""
+
     def __init__(self, path: Path, trust_code: bool) -> None:
-        from .engine import ends_of, load_engine, runner_of
+        from .engine import io_specs, load_engine, make_runner
 
         engine, runtime = load_engine(path, trust_code)
-        self._path, self._inputs, self._run = path, tuple(ends_of(engine)[0]), runner_of(engine, runtime)
+        inputs, _ = io_specs(engine)
+        self._path = path
+        self._inputs = tuple(inputs)
+        self._run = make_runner(engine, runtime)
 
     def describe(self) -> Description:
         return Description("tensorrt", "TensorRT engine", self._inputs, libraries=TensorRT.libraries)

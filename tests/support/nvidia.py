@@ -1,4 +1,4 @@
-"""A stand-in for TensorRT over ONNX Runtime, each use of which is written down to be held against the real bindings."""
+"""A stand-in for TensorRT that runs on ONNX Runtime. It records each use, to be checked against the real bindings."""
 
 import enum
 import json
@@ -24,7 +24,7 @@ USES = set()
 """(class, attribute, number of arguments); None for an attribute that is not called."""
 
 
-class Watched:
+class Recorded:
     def __getattribute__(self, name):
         value, kind = object.__getattribute__(self, name), type(self).__name__
         if name.startswith("_") or not callable(value):
@@ -40,62 +40,62 @@ class Watched:
         USES.add((type(self).__name__, "__init__", len(arguments)))
 
 
-class Builder(Watched):
+class Builder(Recorded):
     pass
 
 
-class ParserError(Watched):
-    def __init__(self, place):
-        self._place = place
+class ParserError(Recorded):
+    def __init__(self, index):
+        self._index = index
 
     def node(self):
-        return self._place
+        return self._index
 
     def desc(self):
         return "no importer for Sin"
 
 
-class OnnxParser(Watched):
-    """It takes all but Sin."""
+class OnnxParser(Recorded):
+    """A parser that accepts every operator but Sin."""
 
     def supports_model_v2(self, model, path):
-        self._kinds = [node.op_type for node in onnx.load(path).graph.node]
-        self.num_subgraphs, self.num_errors = 1, self._kinds.count("Sin")
-        return "Sin" not in self._kinds
+        self._op_types = [node.op_type for node in onnx.load(path).graph.node]
+        self.num_subgraphs, self.num_errors = 1, self._op_types.count("Sin")
+        return "Sin" not in self._op_types
 
     def get_subgraph_nodes(self, number):
-        return [place for place, kind in enumerate(self._kinds) if kind != "Sin"]
+        return [index for index, kind in enumerate(self._op_types) if kind != "Sin"]
 
     def get_error(self, number):
-        return ParserError(self._kinds.index("Sin"))
+        return ParserError(self._op_types.index("Sin"))
 
 
-class ICudaEngine(Watched):
+class ICudaEngine(Recorded):
     def __init__(self, proto):
         self._proto, graph = proto, ir.from_proto(proto).graph
-        self._ends = {value.name: value for value in [*graph.inputs, *graph.outputs]}
-        self.num_io_tensors = len(self._ends)
+        self._io_values = {value.name: value for value in [*graph.inputs, *graph.outputs]}
+        self.num_io_tensors = len(self._io_values)
 
     def get_tensor_name(self, number):
-        return list(self._ends)[number]
+        return list(self._io_values)[number]
 
     def get_tensor_shape(self, name):
-        return [size if isinstance(size, int) else -1 for size in spec_of(self._ends[name]).shape]
+        return [size if isinstance(size, int) else -1 for size in spec_of(self._io_values[name]).shape]
 
     def get_tensor_dtype(self, name):
-        return DataType[self._ends[name].dtype.name]
+        return DataType[self._io_values[name].dtype.name]
 
     def get_tensor_mode(self, name):
-        return TensorIOMode.INPUT if self._ends[name].is_graph_input() else TensorIOMode.OUTPUT
+        return TensorIOMode.INPUT if self._io_values[name].is_graph_input() else TensorIOMode.OUTPUT
 
 
-class Runtime(Watched):
+class Runtime(Recorded):
     def deserialize_cuda_engine(self, data):
         return ICudaEngine(onnx.load_from_string(data[4:])) if data.startswith(b"ftrt") else None
 
 
 def install(monkeypatch):
-    """Polygraphy's functions keep their real signatures. Gives the stand-ins for them."""
+    """Replace TensorRT and Polygraphy's functions, which keep their real signatures. Return the mocks by name."""
     module = types.ModuleType("tensorrt")
     module.__spec__, module.__version__ = sys.modules["polygraphy"].__spec__, "11.4"
     module.Builder, module.OnnxParser, module.Runtime = Builder, OnnxParser, Runtime
@@ -136,7 +136,7 @@ def install(monkeypatch):
     return stand_ins
 
 
-DUMP = """
+DUMP_DOCSTRINGS = """
 import json, tensorrt_bindings as trt
 def docs(holder):
     return {name: str(getattr(holder, name).__doc__) for name in dir(holder) if hasattr(holder, name)}
@@ -145,7 +145,10 @@ print(json.dumps({"": docs(trt), **{name: docs(kind) for name, kind in vars(trt)
 
 
 def real_bindings(version, folder):
-    """Each class's attributes and docstrings. The bindings import once empty libraries stand in for TensorRT's."""
+    """Install TensorRT's Python bindings, and return the docstring of each attribute of each class.
+
+    They can be imported once empty libraries stand in for TensorRT's own.
+    """
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
     subprocess.run([*install, f"tensorrt-cu13-bindings=={version}.*"], check=True)
     needed = subprocess.check_output(["nm", "-Du", folder / "tensorrt_bindings" / "tensorrt.so"], text=True)
@@ -157,14 +160,16 @@ def real_bindings(version, folder):
         subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", name], input=stubs, text=True, check=True)
     environment = os.environ | {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder)}
     return json.loads(
-        subprocess.run([sys.executable, "-c", DUMP], env=environment, check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(
+            [sys.executable, "-c", DUMP_DOCSTRINGS], env=environment, check=True, stdout=subprocess.PIPE
+        ).stdout
     )
 
 
-def takes(docstring, count):
-    """Whether one of the signatures in a pybind11 docstring takes so many arguments."""
+def accepts(docstring, count):
+    """Return whether one of the signatures in a pybind11 docstring accepts `count` arguments."""
     for arguments in re.findall(r"\w+\((.*)\) ->", docstring):
-        own = [a for a in re.split(r", (?=\w+: )", arguments) if a and not a.startswith("self:")]
-        if sum(" = " not in argument for argument in own) <= count <= len(own):
+        parameters = [a for a in re.split(r", (?=\w+: )", arguments) if a and not a.startswith("self:")]
+        if sum(" = " not in argument for argument in parameters) <= count <= len(parameters):
             return True
     return False
