@@ -9,7 +9,7 @@ from convcheck.backends.relax.importer import import_graph
 from convcheck.backends.relax.machine import Machine, Program
 from convcheck.backends.relax.pipeline import compile_kernels, kernels_of
 from convcheck.backends.relax.pipeline.processor import Processor
-from convcheck.backends.relax.pipeline.schedules import scheduled
+from convcheck.backends.relax.pipeline.schedules import schedule_kernel
 from support import graphs
 from support.graphs import build_here, normal
 
@@ -40,7 +40,7 @@ def attention(random):
     return shape, text, {"gain": (width,), "w": (width, inner), "last": np.array([-1])}
 
 
-def made(family, seed):
+def random_model(family, seed):
     shape, text, weights = family(np.random.default_rng(seed))
     graph = graphs.graph(f"(float{list(map(int, shape))} x) => (y) {{ {text} }}", opset=20, **weights)
     return graph, {"x": normal(*shape)}
@@ -49,7 +49,7 @@ def made(family, seed):
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("family", [convolutions, attention])
 def test_the_rules_compute_what_stock_does(family, seed):
-    graph, inputs = made(family, seed)
+    graph, inputs = random_model(family, seed)
     target = tvm.target.Target(
         {"kind": "llvm", "mcpu": [str(tvm.target.codegen.llvm_get_system_cpu()), "x86-64"][seed % 2]}
     )
@@ -76,7 +76,7 @@ def test_a_layer_is_one_tiled_kernel_for_the_targets_vectors(lanes):
     target = tvm.target.Target({"kind": "llvm", **TARGETS[lanes]})
     module = kernels_of(import_graph(graph).module, target)
     kernels = {name.name_hint: f for name, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)}
-    layers = [scheduled(f, Processor.of(target)).script() for name, f in kernels.items() if "convolution" in name]
+    layers = [schedule_kernel(f, Processor.of(target)).script() for name, f in kernels.items() if "convolution" in name]
     assert (len(layers), len(kernels)) == (2, 4)  # The others change the layout at either end.
     for script in layers:
         assert all(

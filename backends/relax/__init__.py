@@ -20,19 +20,26 @@ from convcheck.graph.precision import SUMS, compute_in_float32, reads_type
 from convcheck.plugins import Backend, Build, Profiler, RegionCall, Runner, Tuning
 from convcheck.tensors import Tensors
 
-from .reproducers import script
+from .reproducers import run_function_source
 
 if TYPE_CHECKING:
     from .building import Compiler
 
-_SCRIPT, _HOST_SCRIPT, _HOST_LIBRARY = "module.py", "host.py", "host.so"
+WINNERS_FILE = "winners.json"
+"""The file of a tuning folder that holds the schedules to apply."""
+
+_SCRIPT = "module.py"
+_HOST_SCRIPT = "host.py"
+_HOST_LIBRARY = "host.so"
 _DEVICE_FILES = ("kernels.cl", "kernels.cu", "kernels.metal", "launches.json", "launches.safetensors", "run_opencl.py")
 _NO_CALLS: Mapping[str, RegionCall] = MappingProxyType({})
-_USUAL_PORT = 9090
+_DEFAULT_PORT = 9090
 
 
 @dataclass(frozen=True)
 class Relax(Backend):
+    """The backend and its SPEC options. Its methods import TVM lazily, since the main process imports this module."""
+
     pipeline: Literal["default", "stock"] = "default"
     importer: Literal["graph", "torch"] = "graph"
     tuning: Path | None = None
@@ -41,7 +48,7 @@ class Relax(Backend):
     mcpu: str = ""
     mattr: tuple[str, ...] = ()
     host: str = ""
-    port: int = _USUAL_PORT
+    port: int = _DEFAULT_PORT
     tracker: str = ""
     key: str = ""
 
@@ -51,33 +58,38 @@ class Relax(Backend):
     host_files: ClassVar[tuple[str, ...]] = (_HOST_SCRIPT, "host.safetensors", _HOST_LIBRARY)
 
     def __post_init__(self) -> None:
-        faults = {
-            "pipeline=stock is plain tvm.compile, so tuning cannot apply. Leave one out": self.tuning
-            and self.pipeline == "stock",
-            f"{self.tuning} holds no finished tuning. Give the folder that convcheck tune names": self.tuning
-            and not (self.tuning / "winners.json").is_file(),
-            "mtriple, mcpu and mattr describe a CPU. Put them into the target's table in the config": self.target
-            != "llvm"
-            and (self.mtriple or self.mcpu or self.mattr),
-            'a tracker needs a key and no host, as in relax:tracker="10.0.0.5:9190":key=pi': self.tracker
-            and (self.host or not self.key),
-            "key and port need a host or a tracker": not (self.host or self.tracker)
-            and (self.key or self.port != _USUAL_PORT),
-            "a port is a number from 1 to 65535": not 0 < (self.address or ("", 1))[1] < 1 << 16,
-        }
-        for fault in (fault for fault, applies in faults.items() if applies):
-            raise UsageError(f"relax: {fault}.")
+        problem = self._option_problem()
+        if problem is not None:
+            raise UsageError(f"relax: {problem}.")
+
+    def _option_problem(self) -> str | None:
+        """Describe the first invalid option or combination of options, if there is one."""
+        if self.tuning and self.pipeline == "stock":
+            return "pipeline=stock is plain tvm.compile, so tuning cannot apply. Leave one out"
+        if self.tuning and not (self.tuning / WINNERS_FILE).is_file():
+            return f"{self.tuning} holds no finished tuning. Give the folder that convcheck tune wrote"
+        if self.target != "llvm" and (self.mtriple or self.mcpu or self.mattr):
+            return "mtriple, mcpu and mattr describe a CPU. Put them into the target's table in the config"
+        if self.tracker and (self.host or not self.key):
+            return 'a tracker needs a key and no host, as in relax:tracker="10.0.0.5:9190":key=pi'
+        if self.address is None:
+            if self.key or self.port != _DEFAULT_PORT:
+                return "key and port need a host or a tracker"
+        elif not 1 <= self.address[1] <= 65535:
+            return "a port is a number from 1 to 65535"
+        return None
 
     @property
     def address(self) -> tuple[str, int] | None:
-        """Of the server or the tracker. With a key, a tracker's port may be given by either option."""
-        if found := re.fullmatch(r"(.+):(\d+)", self.tracker):
-            return found[1], int(found[2])
-        return (self.host or self.tracker, self.port) if self.host or self.tracker else None
+        """The host and port of the RPC server or tracker, if any. A tracker's port comes from `tracker` or `port`."""
+        if match := re.fullmatch(r"(.+):(\d+)", self.tracker):
+            return match[1], int(match[2])
+        host = self.host or self.tracker
+        return (host, self.port) if host else None
 
     @property
     def exclusive(self) -> object:
-        return self.address and (self.address, self.key)
+        return None if self.address is None else (self.address, self.key)
 
     @property
     def source_form(self) -> str | None:
@@ -85,90 +97,106 @@ class Relax(Backend):
 
     @property
     def is_tunable(self) -> bool:
-        return (self.pipeline, self.importer, self.target, self.address) == ("default", "graph", "llvm", None)
+        return self.pipeline == "default" and self.importer == "graph" and self._runs_on_this_cpu
+
+    @property
+    def _runs_on_this_cpu(self) -> bool:
+        return self.target == "llvm" and self.address is None
 
     def require(self) -> None:
-        # TVM imports torch if it can, which takes as long as the rest and serves only its torch importer.
-        blocks_torch = "torch" not in sys.modules and "tvm" not in sys.modules and self.importer != "torch"
-        if blocks_torch:
+        # TVM imports torch if it can. That doubles the import time, and only its torch importer needs it.
+        hide_torch = "torch" not in sys.modules and "tvm" not in sys.modules and self.importer != "torch"
+        if hide_torch:
             sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             compiler = self._compiler()
         finally:
-            if blocks_torch:
+            if hide_torch:
                 del sys.modules["torch"]
         compiler.require()
 
     def reproducer(self) -> str | None:
-        return script(self.importer) if self.target == "llvm" and self.address is None else None
+        return run_function_source(self.importer) if self._runs_on_this_cpu else None
 
     def without_our_kernels(self) -> dict[str, str] | None:
-        return None if self.pipeline == "stock" or self.target != "llvm" or self.tuning else {"pipeline": "stock"}
+        if self.pipeline == "stock" or self.target != "llvm" or self.tuning:
+            return None
+        return {"pipeline": "stock"}
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
-        from .importer import lacks
+        from .importer import unsupported_nodes
 
-        return lacks(self._widened(graph)[0])
+        graph, _ = self._upcast(graph)
+        return unsupported_nodes(graph)
 
     def build(self, graph: Graph, calls: Mapping[str, RegionCall] = _NO_CALLS) -> Build:
         from .building import ends_of
         from .importer import import_graph
 
-        graph, notes = self._widened(graph)
-        return _noted(self._compiler().build(import_graph(graph).module, ends_of(graph), calls), notes)
+        graph, notes = self._upcast(graph)
+        build = self._compiler().build(import_graph(graph).module, ends_of(graph), calls)
+        return _prepend_notes(build, notes)
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
-        from .importer import import_program
+        from .importer import import_exported_program
 
-        built = self._compiler().build(import_program(path), (inputs, outputs), {})
-        return _noted(built, ("built by TVM's torch importer, not from the graph",))
+        build = self._compiler().build(import_exported_program(path), (inputs, outputs), {})
+        return _prepend_notes(build, ("built by TVM's torch importer, not from the graph",))
 
     def cache_key(self) -> object:
-        from .keeping import can_link
+        from .serialize import can_link
 
-        winners = self.tuning and (self.tuning / "winners.json").read_text()
-        return (str(self._compiler().target), platform.platform(), winners) if self.is_tunable and can_link() else None
+        winners = (self.tuning / WINNERS_FILE).read_text() if self.tuning else None
+        if not self.is_tunable or not can_link():
+            return None
+        return str(self._compiler().target), platform.platform(), winners
 
     def keep(self, graph: Graph, folder: Path) -> Build:
         from .building import ends_of
         from .importer import import_graph
-        from .keeping import keep
+        from .serialize import save_program
 
-        graph, notes = self._widened(graph)
-        program, more = self._compiler().compiled(import_graph(graph).module, ends_of(graph), lifts=True)
-        return self._compiler().started(keep(program, folder), notes + more, {})
+        graph, notes = self._upcast(graph)
+        compiler = self._compiler()
+        program, compile_notes = compiler.compiled(import_graph(graph).module, ends_of(graph), lift_weights=True)
+        return compiler.load(save_program(program, folder), notes + compile_notes, {})
 
     def restore(self, folder: Path) -> Build:
-        from .keeping import restore
+        from .serialize import load_program
 
-        return self._compiler().started(restore(folder), (), {})
+        return self._compiler().load(load_program(folder), (), {})
 
     def profiler(self, graph: Graph, calls: Mapping[str, RegionCall] = _NO_CALLS) -> Profiler:
-        return self._compiler().profiler(self._widened(graph)[0], calls)
+        graph, _ = self._upcast(graph)
+        return self._compiler().profiler(graph, calls)
 
     def tune(self, graph: Graph, inputs: Tensors, trials: int, folder: Path) -> Tuning:
         if importlib.util.find_spec("xgboost") is None:
             raise Unavailable('tuning needs XGBoost. Run pip install ".[tune]" in the convcheck checkout')
-        return self._compiler().tune(self._widened(graph)[0], inputs, trials, folder)
+        graph, _ = self._upcast(graph)
+        return self._compiler().tune(graph, inputs, trials, folder)
 
     def file_names(self) -> tuple[str, ...]:
-        return (
-            ()
-            if self.source_form
-            else (_SCRIPT, "module.safetensors", "model.so", "model.tar", "run.py", *_DEVICE_FILES)
-        )
+        if self.source_form:
+            return ()
+        return (_SCRIPT, "module.safetensors", "model.so", "model.tar", "run.py", *_DEVICE_FILES)
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        """For a board, the objects are packed in model.tar, which TVM links there."""
+        """Write the TVMScript, the compiled library and a script that runs it.
+
+        For a board, the library is model.tar: object files that TVM links on the board.
+        """
         from .targets import needs_launcher
         from .writing import write_runner
 
-        (graph, notes), compiler = self._widened(graph), self._compiler()
+        graph, notes = self._upcast(graph)
+        compiler = self._compiler()
         if self.address is None and needs_launcher(compiler.target):
-            return _noted(compiler.write_launches(graph, folder / _SCRIPT), notes)
-        program, more = compiler.write(graph, folder / _SCRIPT, folder / ("model.tar" if self.address else "model.so"))
+            return _prepend_notes(compiler.write_launches(graph, folder / _SCRIPT), notes)
+        library = folder / ("model.tar" if self.address else "model.so")
+        program, compile_notes = compiler.write(graph, folder / _SCRIPT, library)
         write_runner(folder / "run.py", program, input_specs(graph))
-        return compiler.started(program, notes + more, {})
+        return compiler.load(program, notes + compile_notes, {})
 
     def open(self, folder: Path) -> Any:
         from .writing import open_script
@@ -176,33 +204,39 @@ class Relax(Backend):
         return open_script(folder / _SCRIPT)
 
     def write_host(self, graph: Graph, folder: Path) -> tuple[str, ...]:
-        graph, notes = self._widened(graph)
-        return notes + self._compiler().write(graph, folder / _HOST_SCRIPT, folder / _HOST_LIBRARY)[1]
+        graph, notes = self._upcast(graph)
+        _, compile_notes = self._compiler().write(graph, folder / _HOST_SCRIPT, folder / _HOST_LIBRARY)
+        return notes + compile_notes
 
     def load_host(
         self, folder: Path, inputs: Sequence[str], outputs: Sequence[str], calls: Mapping[str, RegionCall]
     ) -> Runner:
         from .machine import Program
 
-        return self._compiler().started(Program(folder / _HOST_LIBRARY, inputs, outputs), (), calls).run
+        program = Program(folder / _HOST_LIBRARY, inputs, outputs)
+        return self._compiler().load(program, (), calls).run
 
     def _compiler(self) -> "Compiler":
         from .building import Compiler
 
         return Compiler(self)
 
-    def _widened(self, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
-        """TVM's kernels accumulate in the type of their inputs, and its importer has few operators for bfloat16."""
+    def _upcast(self, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
+        """Make half-precision sums and all bfloat16 nodes compute in float32. Return the graph and notes.
+
+        TVM's kernels accumulate in the type of their inputs, and its importer has few operators for bfloat16.
+        """
         if self.pipeline == "stock":
             return graph, ()
         graph, nodes = compute_in_float32(graph, _needs_float32)
-        note = f"{count_operators(nodes)} compute and accumulate in float32, and round their results"
-        return graph, (note,) * bool(nodes)
+        if not nodes:
+            return graph, ()
+        return graph, (f"{count_operators(nodes)} compute and accumulate in float32, and round their results",)
 
 
 def _needs_float32(node: Node) -> bool:
     return node.domain != REGION_DOMAIN and (node.op_type in SUMS or reads_type(node, ir.DataType.BFLOAT16))
 
 
-def _noted(built: Build, notes: tuple[str, ...]) -> Build:
-    return replace(built, notes=notes + built.notes)
+def _prepend_notes(build: Build, notes: tuple[str, ...]) -> Build:
+    return replace(build, notes=notes + build.notes)

@@ -1,6 +1,7 @@
-"""Making a Relax module with TVM's own importers."""
+"""Importing a graph or an exported torch program as a Relax module, with TVM's own importers."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 import tvm
 from tvm import relax, topi
-from tvm.relax.frontend.onnx import onnx_frontend
 
 from convcheck.codegen.spelling import Names
 from convcheck.errors import Unsupported, brief
@@ -16,158 +16,72 @@ from convcheck.graph.model import Graph, Node, Value, all_nodes, borrowed, name_
 from convcheck.graph.origin import describe
 from convcheck.graph.partition import REGION_DOMAIN, REGION_OPERATOR
 
+from .private_tvm import ExtensibleOnnxImporter, onnx_operator_names
 from .regions import function_name
 
-# The importer goes by name alone, and by these names it means ONNX Runtime's operators.
-_CONTRIBUTED = frozenset(
+TVMSCRIPT_NAMES = ("R", "T", "I", "cls")
+"""The names that printed TVMScript uses, which a parameter must not shadow."""
+
+# TVM's importer ignores a node's domain. By these names it means ONNX Runtime's contrib operators.
+_CONTRIB_OPERATORS = frozenset(
     {"Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "MatMulInteger16", "SkipLayerNormalization"}
 )
-
-
-_KNOWN = frozenset(
-    {("com.microsoft" if name in _CONTRIBUTED else "", name) for name in onnx_frontend._get_convert_map()}
+_SUPPORTED_OPERATORS = frozenset(
+    {("com.microsoft" if name in _CONTRIB_OPERATORS else "", name) for name in onnx_operator_names()}
     | {("", "If"), ("com.microsoft", "Gelu"), (REGION_DOMAIN, REGION_OPERATOR)}
 )
-# The importer takes an Identity of a sequence for its first tensor, over which these would iterate for ever.
-_OF_A_SEQUENCE = ("ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength")
-# A trial import needs the values of shapes and tables, but not of weights.
-_LARGEST_IN_A_TRIAL = 4096
-
-
-def lacks(graph: Graph) -> dict[str, str]:
-    """The importer tells which forms of an operator it takes only by raising, so this is a trial import."""
-    reasons = {
-        name_of(node): "TVM's ONNX importer has no such operator"
-        for node in all_nodes(graph)
-        if (node.domain, node.op_type) not in _KNOWN
-    }
-    # It prints each failure. What it cannot get past in the trial, the real import reports.
-    with contextlib.redirect_stdout(None), contextlib.suppress(Unsupported):
-        _Trial(graph, reasons).run()
-    return reasons
+# TVM's importer turns an Identity of a sequence into its first tensor. These would iterate over that tensor forever.
+_SEQUENCE_OPERATORS = ("ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength")
+# A trial import needs the values of shapes and small tables, but not of weights.
+_MAX_TRIAL_CONSTANT_SIZE = 4096
 
 
 @dataclass(frozen=True)
 class Imported:
+    """A Relax module, and how its parts map back to the graph."""
+
     module: tvm.IRModule
-    names: dict[Any, str]
-    """Of the constants that were the graph's."""
+    constant_names: dict[Any, str]
+    """The initializer's name for each constant that came from one."""
     labels: dict[str, tuple[str, ...]]
-    """The id of the node that each variable of `main` serves, under the variable's name."""
+    """The id of the node that each variable of `main` helps to compute, by the variable's name."""
 
 
 def import_graph(graph: Graph) -> Imported:
     importer = _Importer(graph)
     module = importer.run()
-    results = {importer._nodes.get(value.name): name_of(node) for node in graph.graph for value in node.outputs}
-    labels, served = {}, ""
-    for binding in reversed([binding for block in module["main"].body.blocks for binding in block.bindings]):
-        served = results.get(binding.var) or results.get(binding.value, served)
-        labels[binding.var.name] = (served,) * bool(served)
-    return Imported(module, importer.names, labels)
+    node_ids = {}
+    for node in graph.graph:
+        for value in node.outputs:
+            node_ids[importer.expressions.get(value.name or "")] = name_of(node)
+    # A variable that is no node's output belongs to the next node, so the bindings are walked backwards.
+    bindings = [binding for block in module["main"].body.blocks for binding in block.bindings]
+    labels: dict[str, tuple[str, ...]] = {}
+    node_id = ""
+    for binding in reversed(bindings):
+        node_id = node_ids.get(binding.var) or node_ids.get(binding.value, node_id)
+        labels[binding.var.name] = (node_id,) if node_id else ()
+    return Imported(module, importer.constant_names, labels)
 
 
-class _Builder(relax.BlockBuilder):  # type: ignore[misc]
-    """The importer writes Clip and Pad as finished kernels. As operators that mean the same, a pass can move them."""
+def unsupported_nodes(graph: Graph) -> dict[str, str]:
+    """Find the nodes that TVM cannot import. Return the reason for each, by node id.
 
-    def emit_te(self, function: Any, *arguments: Any, **options: Any) -> Any:
-        x, *rest = arguments
-        if function in (topi.maximum, topi.minimum) and isinstance(rest[0], tvm.ir.Expr) and not options:
-            bound = self.normalize(rest[0])
-            if isinstance(bound.ty, relax.TensorType) and bound.ty.dtype == x.ty.dtype:
-                return self.emit(getattr(relax.op, function.__name__)(x, bound))
-        if function is topi.nn.pad and len(rest) == 3 and isinstance(rest[2], int | float) and rest[2] == 0:
-            widths = [width for pair in zip(*rest[:2], strict=True) for width in pair]
-            if len(widths) == 2 * x.ty.ndim and all(isinstance(width, int) and width >= 0 for width in widths):
-                return self.emit(relax.op.nn.pad(x, widths))
-        return super().emit_te(function, *arguments, **options)
-
-
-class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
-    """The importer has no public way to add an operator, hence the private overrides."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(shape_dict={}, dtype_dict={})
-        self.bb, self._graph = _Builder(), graph.clone()
-        self._parameters = Names(["R", "T", "I", "cls"])
-        self.names: dict[Any, str] = {}
-        self._graph_nodes = {name_of(node): node for node in all_nodes(self._graph)}
-        self._converting: Node | None = None
-
-    def run(self) -> tvm.IRModule:
-        top = self._graph.graph
-        for node in self._graph_nodes.values():
-            for name, attr in list(node.attributes.items()):
-                if attr.type == ir.AttributeType.INTS and not attr.value:  # The importer cannot parse an empty list.
-                    del node.attributes[name]
-        # The weights are handed over directly, which saves a copy and protobuf's limit on size.
-        for value in list(top.initializers.values()):
-            assert value.const_value is not None
-            self._nodes[value.name] = self._weight(value.const_value)
-            self.names[self._nodes[value.name]] = name_of(value)
-            del top.initializers[name_of(value)]
-        try:
-            return self.from_onnx(ir.serde.serialize_graph(top), self._graph.opset_imports.get("", 1))
-        except Exception as error:
-            place = describe(self._converting) if self._converting else "the graph"
-            raise Unsupported(f"TVM's ONNX importer cannot take {place}: {brief(error)}") from error
-
-    def _weight(self, tensor: ir.TensorProtocol) -> Any:
-        with borrowed(tensor) as array:
-            return relax.const(tvm.runtime.tensor(array))
-
-    def _sanitize_name(self, name: str) -> str:
-        return self._parameters.fresh(name)
-
-    def _check_for_unsupported_ops(self, graph: object) -> None:
-        """`lacks` has done this."""
-
-    def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
-        name = attrs["tvm_custom"]["name"]
-        self._converting = self._graph_nodes[name]
-        if op_name in _OF_A_SEQUENCE and isinstance(inputs[0].ty, relax.TensorType):
-            raise Unsupported("the items of its sequence are not known")
-        if self._converting.domain != REGION_DOMAIN:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
-        types = [_type_of(value) for value in self._converting.outputs]
-        return self.bb.emit(relax.call_dps_packed(function_name(name), relax.Tuple(list(inputs)), types))
+    TVM's importer reveals which forms of an operator it supports only by raising, so this runs a trial import.
+    """
+    reasons = {
+        name_of(node): "TVM's ONNX importer has no such operator"
+        for node in all_nodes(graph)
+        if (node.domain, node.op_type) not in _SUPPORTED_OPERATORS
+    }
+    # TVM's importer prints each failure. An error that stops the trial is left for the real import to report.
+    with contextlib.redirect_stdout(None), contextlib.suppress(Unsupported):
+        _TrialImporter(graph, reasons).run()
+    return reasons
 
 
-class _Trial(_Importer):
-    """Goes on past each node that it cannot take, with unknown tensors for its results."""
-
-    def __init__(self, graph: Graph, reasons: dict[str, str]) -> None:
-        super().__init__(graph)
-        self._reasons = reasons
-
-    def _weight(self, tensor: ir.TensorProtocol) -> Any:
-        if tensor.size <= _LARGEST_IN_A_TRIAL:
-            return super()._weight(tensor)
-        return relax.Var("weight", relax.TensorType(tensor.shape.numpy(), tensor.dtype.numpy().name))
-
-    def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
-        node = self._graph_nodes[name := attrs["tvm_custom"]["name"]]
-        if name not in self._reasons and node.domain != REGION_DOMAIN:
-            try:
-                result = super()._convert_operator(op_name, inputs, attrs, opset)
-                if len(node.outputs) == 1 or isinstance(result.ty, relax.TupleType):
-                    return result
-                self._reasons[name] = "TVM's ONNX importer gives only its first output"
-            except Exception as error:
-                self._reasons[name] = f"TVM's ONNX importer cannot take it: {brief(error, 200)}"
-        unknowns = [relax.Var("unknown", _type_of(value)) for value in node.outputs]
-        return unknowns[0] if len(unknowns) == 1 else self.bb.normalize(relax.Tuple(unknowns))
-
-
-def _type_of(value: Value) -> Any:
-    spec = spec_of(value)
-    if spec.fixed_shape is None or spec.dtype is None:
-        raise Unsupported(f"the shape of '{spec.name}' is not known")
-    return relax.TensorType(spec.fixed_shape, spec.dtype)
-
-
-def import_program(path: Path) -> tvm.IRModule:
-    """`path` is an exported program that this run's torch frontend wrote."""
+def import_exported_program(path: Path) -> tvm.IRModule:
+    """Import a `torch.export` file, which this run's torch frontend must have written."""
     import torch
     from tvm.relax.frontend.torch import from_exported_program
 
@@ -176,3 +90,111 @@ def import_program(path: Path) -> tvm.IRModule:
         return from_exported_program(program)
     except Exception as error:
         raise Unsupported(f"TVM's torch importer cannot take the model: {brief(error)}") from error
+
+
+class _Builder(relax.BlockBuilder):  # type: ignore[misc]
+    """A builder that emits Clip and Pad as Relax operators, which a pass can move. TVM's importer emits kernels."""
+
+    def emit_te(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        x, *rest = arguments
+        if function in (topi.maximum, topi.minimum) and isinstance(rest[0], tvm.ir.Expr) and not options:
+            bound = self.normalize(rest[0])
+            if isinstance(bound.ty, relax.TensorType) and bound.ty.dtype == x.ty.dtype:
+                operator = getattr(relax.op, function.__name__)
+                return self.emit(operator(x, bound))
+        if function is topi.nn.pad and len(rest) == 3:
+            before, after, fill = rest
+            if isinstance(fill, int | float) and fill == 0:
+                widths = [width for pair in zip(before, after, strict=True) for width in pair]
+                if len(widths) == 2 * x.ty.ndim and all(isinstance(width, int) and width >= 0 for width in widths):
+                    return self.emit(relax.op.nn.pad(x, widths))
+        return super().emit_te(function, *arguments, **options)
+
+
+class _Importer(ExtensibleOnnxImporter):
+    """TVM's ONNX importer, extended with regions and with errors that name the node."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(_Builder())
+        self.constant_names: dict[Any, str] = {}
+        self._graph = graph.clone()
+        self._parameter_names = Names(TVMSCRIPT_NAMES)
+        self._graph_nodes = {name_of(node): node for node in all_nodes(self._graph)}
+        self._current_node: Node | None = None
+
+    def run(self) -> tvm.IRModule:
+        self._drop_empty_attributes()
+        self._move_initializers()
+        try:
+            return self.from_onnx(ir.serde.serialize_graph(self._graph.graph), self._graph.opset_imports.get("", 1))
+        except Exception as error:
+            place = describe(self._current_node) if self._current_node else "the graph"
+            raise Unsupported(f"TVM's ONNX importer cannot take {place}: {brief(error)}") from error
+
+    def parameter_name(self, input_name: str) -> str:
+        return self._parameter_names.fresh(input_name)
+
+    def convert_node(self, node_name: str, inputs: list[Any], convert_with_tvm: Callable[[], Any]) -> Any:
+        node = self._graph_nodes[node_name]
+        self._current_node = node
+        if node.op_type in _SEQUENCE_OPERATORS and isinstance(inputs[0].ty, relax.TensorType):
+            raise Unsupported("the items of its input sequence are not known")
+        if node.domain != REGION_DOMAIN:
+            return convert_with_tvm()
+        types = [_type_of(value) for value in node.outputs]
+        return self.builder.emit(relax.call_dps_packed(function_name(node_name), relax.Tuple(list(inputs)), types))
+
+    def _drop_empty_attributes(self) -> None:
+        """Delete attributes that are empty lists, which TVM's importer cannot parse."""
+        for node in self._graph_nodes.values():
+            for name, attr in list(node.attributes.items()):
+                if attr.type == ir.AttributeType.INTS and not attr.value:
+                    del node.attributes[name]
+
+    def _move_initializers(self) -> None:
+        """Hand the weights to TVM directly. Serializing them would cost a copy and run into protobuf's size limit."""
+        initializers = self._graph.graph.initializers
+        for value in list(initializers.values()):
+            assert value.const_value is not None
+            name = name_of(value)
+            constant = self._convert_initializer(value.const_value)
+            self.expressions[name] = constant
+            self.constant_names[constant] = name
+            del initializers[name]
+
+    def _convert_initializer(self, tensor: ir.TensorProtocol) -> Any:
+        with borrowed(tensor) as array:
+            return relax.const(tvm.runtime.tensor(array))
+
+
+class _TrialImporter(_Importer):
+    """An importer that adds each node it cannot convert to `reasons`, and continues with placeholders for it."""
+
+    def __init__(self, graph: Graph, reasons: dict[str, str]) -> None:
+        super().__init__(graph)
+        self._reasons = reasons
+
+    def convert_node(self, node_name: str, inputs: list[Any], convert_with_tvm: Callable[[], Any]) -> Any:
+        node = self._graph_nodes[node_name]
+        if node_name not in self._reasons and node.domain != REGION_DOMAIN:
+            try:
+                result = super().convert_node(node_name, inputs, convert_with_tvm)
+                if len(node.outputs) == 1 or isinstance(result.ty, relax.TupleType):
+                    return result
+                self._reasons[node_name] = "TVM's ONNX importer gives only its first output"
+            except Exception as error:
+                self._reasons[node_name] = f"TVM's ONNX importer cannot take it: {brief(error, 200)}"
+        placeholders = [relax.Var("unknown", _type_of(value)) for value in node.outputs]
+        return placeholders[0] if len(placeholders) == 1 else self.builder.normalize(relax.Tuple(placeholders))
+
+    def _convert_initializer(self, tensor: ir.TensorProtocol) -> Any:
+        if tensor.size <= _MAX_TRIAL_CONSTANT_SIZE:
+            return super()._convert_initializer(tensor)
+        return relax.Var("weight", relax.TensorType(tensor.shape.numpy(), tensor.dtype.numpy().name))
+
+
+def _type_of(value: Value) -> Any:
+    spec = spec_of(value)
+    if spec.fixed_shape is None or spec.dtype is None:
+        raise Unsupported(f"the shape of '{spec.name}' is not known")
+    return relax.TensorType(spec.fixed_shape, spec.dtype)

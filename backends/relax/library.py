@@ -9,7 +9,7 @@ from convcheck.graph.model import Graph
 from convcheck.plugins import Description, LoadOptions, Source
 from convcheck.tensors import Tensors, TensorSpec, named_leaves
 
-_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
+_MAGIC_NUMBERS = (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # ELF and Mach-O
 _SUFFIXES = (".so", ".dylib")
 
 
@@ -17,28 +17,29 @@ class RelaxLibraryFrontend:
     reads = "a compiled Relax library"
 
     def recognises(self, model: object) -> bool:
-        return isinstance(model, Path) and model.is_file() and first_bytes(model, 4) in _MAGIC
+        return isinstance(model, Path) and model.is_file() and first_bytes(model, 4) in _MAGIC_NUMBERS
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         assert isinstance(model, Path)
-        # As with a .py file, naming a library is consent to run it. Naming model.onnx is not.
+        # A user who passes a .so file expects it to run, as with a .py file. One who passes model.onnx does not.
         if model.suffix not in _SUFFIXES and not options.trust_code:
             raise UsageError(f"{model} is native code, which runs as it loads. If you trust it, pass --trust-code.")
         return RelaxLibrary(model)
 
 
 class RelaxLibrary(Source):
+    """A compiled library, loaded into a virtual machine on the CPU."""
+
     def __init__(self, path: Path) -> None:
         import tvm
         from tvm import relax
 
+        from .private_tvm import parameter_names
+
         self._path = path
         try:
-            self._machine = relax.VirtualMachine(tvm.runtime.load_module(str(path.resolve())), tvm.cpu())
-            self._inputs = [
-                self._machine._get_function_param_name("main", n)
-                for n in range(self._machine._get_function_arity("main"))
-            ]
+            self._vm = relax.VirtualMachine(tvm.runtime.load_module(str(path.resolve())), tvm.cpu())
+            self._inputs = parameter_names(self._vm, "main")
         except (RuntimeError, AttributeError, ValueError) as error:
             raise UsageError(
                 f"{path} is not a Relax library with a function main for this machine ({brief(error)}). "
@@ -46,7 +47,7 @@ class RelaxLibrary(Source):
             ) from error
 
     def describe(self) -> Description:
-        """A library keeps its parameters' names, but not their shapes."""
+        # A library records the names of its parameters, but not their shapes.
         inputs = tuple(TensorSpec(str(name)) for name in self._inputs)
         return Description("relax", "Relax library", inputs, positional=True, libraries=("apache-tvm",))
 
@@ -56,9 +57,10 @@ class RelaxLibrary(Source):
     def run(self, inputs: Tensors) -> Tensors:
         import tvm
 
-        from .machine import flat
+        from .machine import flatten_results
 
-        results = flat(self._machine["main"](*(tvm.runtime.tensor(inputs[name]) for name in self._inputs)))
+        arguments = [tvm.runtime.tensor(inputs[name]) for name in self._inputs]
+        results = flatten_results(self._vm["main"](*arguments))
         return named_leaves(results[0] if len(results) == 1 else results, taken=inputs)
 
     def translate(self, inputs: Tensors) -> Graph:

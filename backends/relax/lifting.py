@@ -7,11 +7,15 @@ import tvm
 from tvm import relax
 
 
-def lifted(
-    module: tvm.IRModule, name_of: Callable[[Any], str | None]
+def lift_constants(
+    module: tvm.IRModule, parameter_name: Callable[[Any], str | None]
 ) -> tuple[tvm.IRModule, dict[str, tvm.runtime.Tensor]]:
-    """`name_of` is asked once for each constant. One that it gives no name stays."""
-    lifter, main = _Lifter(module, name_of), module["main"]
+    """Turn constants of `main` into trailing parameters. Return the new module, and the values by parameter name.
+
+    `parameter_name` is called once for each constant. If it returns None, the constant stays.
+    """
+    main = module["main"]
+    lifter = _Lifter(module, parameter_name)
     body = lifter.visit_expr(main).body
     parameters = {constant: variable for constant, variable in lifter.parameters.items() if variable is not None}
     module = module.clone()
@@ -21,13 +25,14 @@ def lifted(
 
 @relax.expr_functor.mutator
 class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
-    def __init__(self, module: tvm.IRModule, name_of: Callable[[Any], str | None]) -> None:
+    def __init__(self, module: tvm.IRModule, parameter_name: Callable[[Any], str | None]) -> None:
         super().__init__(module)
-        self._name_of = name_of
+        self._parameter_name = parameter_name
         self.parameters: dict[Any, relax.Var | None] = {}
 
     def visit_generic_const_(self, constant: tvm.ir.GenericConst) -> relax.Expr:
         if constant not in self.parameters:
-            name = self._name_of(constant) if isinstance(constant.value, tvm.runtime.Tensor) else None
+            name = self._parameter_name(constant) if isinstance(constant.value, tvm.runtime.Tensor) else None
             self.parameters[constant] = None if name is None else relax.Var(name, constant.ty)
-        return constant if self.parameters[constant] is None else self.parameters[constant]
+        parameter = self.parameters[constant]
+        return constant if parameter is None else parameter

@@ -1,4 +1,4 @@
-"""Compiling a Relax module, and running it on the virtual machine."""
+"""Running a compiled Relax module on TVM's virtual machine, in this process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,31 +17,39 @@ class Program:
     """A compiled module, whose `main` takes the inputs and then the weights."""
 
     executable: Any
-    """Or the path of a library."""
+    """The result of `tvm.compile`, or the path of an exported library."""
     inputs: Sequence[str]
     outputs: Sequence[str]
     weights: Sequence[tvm.runtime.Tensor] = field(default=(), repr=False)
-    device: str = "llvm"
-    """The kind of its target."""
+    target_kind: str = "llvm"
+
+    @property
+    def device_type(self) -> str:
+        """The name that `tvm.device` takes for the target."""
+        return "cpu" if self.target_kind == "llvm" else self.target_kind
 
 
 class Machine:
+    """A virtual machine with a program loaded."""
+
     def __init__(self, program: Program) -> None:
         library = program.executable
-        library = tvm.runtime.load_module(str(library.resolve())) if isinstance(library, Path) else library
-        self._device = tvm.device("cpu" if program.device == "llvm" else program.device)
-        self.vm, self._program = relax.VirtualMachine(library, self._device), program
+        if isinstance(library, Path):
+            library = tvm.runtime.load_module(str(library.resolve()))
+        self._program = program
+        self._device = tvm.device(program.device_type)
+        self.vm = relax.VirtualMachine(library, self._device)
         self._main = self.vm["main"]
 
     def run(self, arrays: Tensors) -> Tensors:
-        # An output that the module does not return is the comparator's to report.
-        return dict(zip(self._program.outputs, flat(self.resident(arrays)()), strict=False))
+        results = flatten_results(self.resident(arrays)())
+        # Not strict, since the comparison reports an output that the module does not return.
+        return dict(zip(self._program.outputs, results, strict=False))
 
     def resident(self, arrays: Tensors) -> Callable[[], Any]:
-        arguments = [
-            *(tvm.runtime.tensor(arrays[name], self._device) for name in self._program.inputs),
-            *self._program.weights,
-        ]
+        """Copy the inputs to the device. Return a function that runs the program on them, with no transfers."""
+        arguments = [tvm.runtime.tensor(arrays[name], self._device) for name in self._program.inputs]
+        arguments += self._program.weights
 
         def run() -> Any:
             results = self._main(*arguments)
@@ -51,11 +59,14 @@ class Machine:
         return run
 
 
-def flat(result: Any) -> list[Array]:
+def flatten_results(result: Any) -> list[Array]:
+    """Convert what the virtual machine returned, which may be nested tuples, to a flat list of arrays."""
+    if result is None:
+        return []
     if isinstance(result, tvm.runtime.Tensor):
         return [result.numpy()]
     if isinstance(result, tvm.runtime.ShapeTuple):
         return [np.array(list(result), np.int64)]
     if isinstance(result, int | float):
         return [np.array(result)]
-    return [] if result is None else [array for item in result for array in flat(item)]
+    return [array for item in result for array in flatten_results(item)]

@@ -1,4 +1,4 @@
-"""Timing each kernel and region through the virtual machine's instrument, with the nodes that each one computes."""
+"""Timing each kernel and region with the virtual machine's instrument hook, and mapping each to its graph nodes."""
 
 import itertools
 import time
@@ -12,65 +12,92 @@ from convcheck.plugins import Event, Profiler
 from convcheck.tensors import Tensors, spell_shape
 
 from .machine import Machine
-from .pipeline.values import Labels
+from .pipeline.values import Label, Labels
+from .regions import FUNCTION_PREFIX
 
 
-def profiler_of(machine: Machine, calls: Mapping[str, Sequence[tuple[str, ...]]]) -> Profiler:
-    """`calls` holds the nodes of each call of each kernel, in the order that they run."""
+def make_profiler(machine: Machine, call_nodes: Mapping[str, Sequence[Label]]) -> Profiler:
+    """Make a profiler for a loaded program. `call_nodes` is the result of `nodes_of_calls`."""
 
     def profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
         events: list[Event] = []
-        left = {name: iter(nodes) for name, nodes in calls.items()}
-        began: list[Any] = []
+        remaining_calls = {name: iter(nodes) for name, nodes in call_nodes.items()}
+        start_time = 0.0
+        start_counters: dict[str, int] = {}
 
-        def watch(_: Any, name: str, is_before: bool, result: Any, *arguments: Any) -> int:
-            if is_before and not name.startswith("vm.builtin"):
-                began[:] = read_counters(), time.perf_counter()
-            elif not name.startswith("vm.builtin"):
-                seconds, counters = time.perf_counter() - began[1], read_counters()
+        def instrument(_: Any, name: str, is_before: bool, result: Any, *arguments: Any) -> int:
+            nonlocal start_time, start_counters
+            if name.startswith("vm.builtin"):
+                return int(relax.VMInstrumentReturnKind.NO_OP)
+            if is_before:
+                start_counters = read_counters()
+                start_time = time.perf_counter()
+            else:
+                seconds = time.perf_counter() - start_time
+                counters = {key: count - start_counters[key] for key, count in read_counters().items()}
                 shapes = " ".join(spell_shape(tuple(x.shape)) for x in arguments if isinstance(x, tvm.runtime.Tensor))
-                spent = {key: count - began[0][key] for key, count in counters.items()}
-                nodes = next(left.get(name, iter(())), ())
-                events.append(Event(name.removeprefix("convcheck."), began[1], seconds, shapes, nodes, spent))
+                nodes = next(remaining_calls[name], ()) if name in remaining_calls else ()
+                events.append(Event(name.removeprefix(FUNCTION_PREFIX), start_time, seconds, shapes, nodes, counters))
             return int(relax.VMInstrumentReturnKind.NO_OP)
 
-        machine.vm.set_instrument(watch)
+        machine.vm.set_instrument(instrument)
         machine.resident(inputs)()
         return events
 
     return profile
 
 
-def nodes_of_calls(before: tvm.IRModule, fused: tvm.IRModule, labels: Labels) -> dict[str, list[tuple[str, ...]]]:
-    """FuseOps keeps no names, but it keeps the shape of the expression. So both modules are walked side by side."""
-    old, new = _definitions(before), _definitions(fused)
-    members: dict[Any, dict[str, None]] = {}
-    pending: list[tuple[Any, Any, dict[Any, Any], Any]] = [
-        (fused["main"].body.body, before["main"].body.body, {}, None)
-    ]
-    seen = set()
-    while pending:
-        ours, theirs, arguments, owner = pending.pop()
-        if ours in arguments:
-            ours, arguments, owner = arguments[ours], {}, None
-        if ours in new and (ours, owner) not in seen:
-            seen.add((ours, owner))
-            pending.append((new[ours], theirs, arguments, ours if owner is None or not arguments else owner))
-        elif isinstance(ours, relax.Call) and isinstance(ours.op, tvm.ir.GlobalVar):
-            function = fused[ours.op]
-            pending.append((function.body.body, theirs, dict(zip(function.params, ours.args, strict=True)), owner))
-        elif theirs in old and not isinstance(ours, relax.Var):
-            members.setdefault(owner, {}).update(dict.fromkeys(labels.get(theirs.name, ())))
-            pending.append((ours, old[theirs], arguments, owner))
-        elif type(ours) is type(theirs):
-            pending += ((a, b, arguments, owner) for a, b in zip(_children(ours), _children(theirs), strict=False))
-    calls: dict[str, list[tuple[str, ...]]] = {}
+def nodes_of_calls(unfused: tvm.IRModule, fused: tvm.IRModule, labels: Labels) -> dict[str, list[Label]]:
+    """Find the graph nodes that each call in `fused` computes. Return them by kernel name, in the order of the calls.
+
+    `labels` gives the nodes of the variables in `unfused`.
+    """
+    nodes = _nodes_of_variables(unfused, fused, labels)
+    calls: dict[str, list[Label]] = {}
     for binding in _bindings(fused["main"]):
-        if isinstance(call := binding.value, relax.Call):
+        call = binding.value
+        if isinstance(call, relax.Call):
             callee = call.op if isinstance(call.op, tvm.ir.GlobalVar) else call.args[0]
             name = getattr(callee, "name_hint", None) or getattr(callee, "global_symbol", "")
-            calls.setdefault(str(name), []).append(tuple(reversed(members.get(binding.var, {}))))
+            calls.setdefault(str(name), []).append(nodes.get(binding.var, ()))
     return calls
+
+
+def _nodes_of_variables(unfused: tvm.IRModule, fused: tvm.IRModule, labels: Labels) -> dict[Any, Label]:
+    """Find the graph nodes that each variable of the fused `main` computes.
+
+    FuseOps drops the names of variables but keeps the structure of the expression. So this walks both modules side by
+    side, backwards from their results.
+    """
+    unfused_definitions = _definitions(unfused)
+    fused_definitions = _definitions(fused)
+    nodes: dict[Any, list[str]] = {}
+    seen = set()
+    # An entry has an expression of `fused`, its counterpart in `unfused`, the arguments of the fused function that it
+    # is in (none in `main`), and its owner: the variable of the fused `main` that it helps to compute.
+    stack: list[tuple[Any, Any, dict[Any, Any], Any]] = [(fused["main"].body.body, unfused["main"].body.body, {}, None)]
+    while stack:
+        expression, counterpart, arguments, owner = stack.pop()
+        if expression in arguments:  # A parameter leads back out to `main`.
+            expression = arguments[expression]
+            arguments = {}
+            owner = None
+        if expression in fused_definitions and (expression, owner) not in seen:
+            seen.add((expression, owner))
+            if owner is None or not arguments:
+                owner = expression
+            stack.append((fused_definitions[expression], counterpart, arguments, owner))
+        elif isinstance(expression, relax.Call) and isinstance(expression.op, tvm.ir.GlobalVar):
+            function = fused[expression.op]
+            arguments = dict(zip(function.params, expression.args, strict=True))
+            stack.append((function.body.body, counterpart, arguments, owner))
+        elif counterpart in unfused_definitions and not isinstance(expression, relax.Var):
+            nodes.setdefault(owner, []).extend(labels.get(counterpart.name, ()))
+            stack.append((expression, unfused_definitions[counterpart], arguments, owner))
+        elif type(expression) is type(counterpart):
+            for child, counterpart_child in zip(_children(expression), _children(counterpart), strict=False):
+                stack.append((child, counterpart_child, arguments, owner))
+    return {owner: tuple(reversed(dict.fromkeys(ids))) for owner, ids in nodes.items()}
 
 
 def _bindings(function: relax.Function) -> Iterator[Any]:
@@ -78,6 +105,7 @@ def _bindings(function: relax.Function) -> Iterator[Any]:
 
 
 def _definitions(module: tvm.IRModule) -> dict[Any, Any]:
+    """Map each variable in the module's Relax functions to the expression that is bound to it."""
     functions = (function for function in module.functions.values() if isinstance(function, relax.Function))
     return {binding.var: binding.value for function in functions for binding in _bindings(function)}
 
@@ -85,4 +113,6 @@ def _definitions(module: tvm.IRModule) -> dict[Any, Any]:
 def _children(expression: Any) -> Sequence[Any]:
     if isinstance(expression, relax.TupleGetItem):
         return [expression.tuple_value]
-    return list(expression.args if isinstance(expression, relax.Call) else getattr(expression, "fields", ()))
+    if isinstance(expression, relax.Call):
+        return list(expression.args)
+    return list(getattr(expression, "fields", ()))

@@ -1,4 +1,4 @@
-"""A module on another machine, over TVM's RPC."""
+"""Running a compiled module on another machine, over TVM's RPC."""
 
 import functools
 import tempfile
@@ -14,30 +14,32 @@ from tvm import relax, rpc
 from convcheck.errors import Unavailable, brief
 from convcheck.tensors import Tensors
 
-from .machine import Program, flat
+from .machine import Program, flatten_results
 
 
 @dataclass(frozen=True)
 class Board:
+    """A remote machine: an RPC server, or the device that a tracker has under `key`."""
+
     host: str
     port: int
     key: str
     is_tracker: bool
 
     def __str__(self) -> str:
-        return (
-            f"'{self.key}' of the tracker at {self.host}:{self.port}" if self.is_tracker else f"{self.host}:{self.port}"
-        )
+        address = f"{self.host}:{self.port}"
+        return f"'{self.key}' of the tracker at {address}" if self.is_tracker else address
 
 
 @functools.cache
-def session_with(board: Board) -> Any:
-    """A server takes one connection at a time, so a worker keeps its own for all builds."""
+def connect(board: Board) -> Any:
+    """Open an RPC session. A server accepts one connection at a time, so all builds of a worker share the session."""
     try:
         if not board.is_tracker:
             return rpc.connect(board.host, board.port, board.key)
         tracker = rpc.connect_tracker(board.host, board.port)
-        if not any(server["key"].removeprefix("server:") == board.key for server in tracker.summary()["server_info"]):
+        servers = tracker.summary()["server_info"]
+        if not any(server["key"].removeprefix("server:") == board.key for server in servers):
             raise Unavailable(
                 f"no device is registered as {board}. Start python -m tvm.exec.rpc_server --tracker --key on it"
             )
@@ -48,38 +50,53 @@ def session_with(board: Board) -> Any:
         ) from error
 
 
-def cpu_of(board: Board) -> tvm.target.Target | None:
-    """A server with the whole of TVM can tell. One with only its runtime cannot."""
+def query_cpu(board: Board) -> tvm.target.Target:
+    """Ask the board for its CPU. Raise `Unavailable` if it cannot answer, as when it has only TVM's runtime."""
     try:
-        triple, cpu = (
-            str(session_with(board).get_function(f"target.llvm_get_system_{what}")()) for what in ("triple", "cpu")
-        )
+        session = connect(board)
+        triple = str(session.get_function("target.llvm_get_system_triple")())
+        cpu = str(session.get_function("target.llvm_get_system_cpu")())
     except (AttributeError, RuntimeError, ValueError):
-        return None
+        raise Unavailable(
+            f"{board} does not say what its CPU is. Name it, as in relax:mtriple=aarch64-linux-gnu"
+        ) from None
     return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu})
 
 
 class RemoteMachine:
-    """The library and the weights go over once. Its objects are linked there, so no toolchain is needed here."""
+    """A virtual machine on a board, with a program loaded.
+
+    The library and the weights are uploaded once. The board links the object files, so no toolchain is needed here.
+    """
 
     def __init__(self, program: Program, board: Board) -> None:
-        session, self._program = session_with(board), program
-        self._device = session.device("cpu" if program.device == "llvm" else program.device)
+        session = connect(board)
+        self._program = program
+        self._device = session.device(program.device_type)
         if not self._device.exist:
-            raise Unavailable(f"{board} has no {program.device} device")
+            raise Unavailable(f"{board} has no {program.target_kind} device")
         with tempfile.TemporaryDirectory() as folder:
-            path = program.executable if isinstance(program.executable, Path) else Path(folder, "module.tar")
-            if path is not program.executable:
+            if isinstance(program.executable, Path):
+                path = program.executable
+            else:
+                path = Path(folder, "module.tar")
                 program.executable.export_library(str(path))
-            session.upload(str(path), name := f"{uuid.uuid4().hex}{path.suffix}")
-        self._vm = relax.VirtualMachine(session.load_module(name), self._device)
+            remote_name = f"{uuid.uuid4().hex}{path.suffix}"
+            session.upload(str(path), remote_name)
+        self._vm = relax.VirtualMachine(session.load_module(remote_name), self._device)
         self._weights = [tvm.runtime.tensor(tensor.numpy(), self._device) for tensor in program.weights]
 
-    def resident(self, arrays: Tensors) -> Callable[[], Any]:
-        inputs = (tvm.runtime.tensor(arrays[name], self._device) for name in self._program.inputs)
+    def resident(self, arrays: Tensors) -> Callable[[], None]:
+        """Upload the inputs. Return a function that runs the program on them, with no transfers."""
+        inputs = [tvm.runtime.tensor(arrays[name], self._device) for name in self._program.inputs]
         self._vm.set_input("main", *inputs, *self._weights)
-        return lambda: (self._vm.invoke_stateful("main"), self._device.sync())
+        return self._invoke
 
     def run(self, arrays: Tensors) -> Tensors:
         self.resident(arrays)()
-        return dict(zip(self._program.outputs, flat(self._vm.get_outputs("main")), strict=False))
+        results = flatten_results(self._vm.get_outputs("main"))
+        return dict(zip(self._program.outputs, results, strict=False))
+
+    def _invoke(self) -> None:
+        self._vm.invoke_stateful("main")
+        self._device.sync()

@@ -1,6 +1,6 @@
 """The part of a reproducer's script that needs TVM and nothing of convcheck."""
 
-_IMPORTS = {
+_IMPORT_MODEL = {
     "graph": """    import onnx
     import tvm
     from tvm import relax
@@ -19,12 +19,13 @@ _IMPORTS = {
     module = from_exported_program(torch.export.export(runpy.run_path(str(model))["Model"]().eval(), tensors))
 """,
 }
-_RUN = """    print("TVM", tvm.__version__)
+_COMPILE_AND_RUN = """    print("TVM", tvm.__version__)
     main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
     results = main(*map(tvm.runtime.tensor, inputs.values()))
     return [y.numpy() for y in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
 """
 
 
-def script(importer: str) -> str:
-    return f"def run(model, inputs):\n{_IMPORTS[importer]}{_RUN}"
+def run_function_source(importer: str) -> str:
+    """Return the source of `run(model, inputs)`, for the importer `graph` or `torch`."""
+    return f"def run(model, inputs):\n{_IMPORT_MODEL[importer]}{_COMPILE_AND_RUN}"

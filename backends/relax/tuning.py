@@ -1,219 +1,184 @@
-"""MetaSchedule over the default pipeline's kernels. A schedule is used only where it has beaten the rules."""
+"""Searching schedules for the default pipeline's kernels with MetaSchedule.
 
-import itertools
+A schedule that the search finds is used only if it is measured to be faster than the default one.
+"""
+
 import json
-import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
-from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from convcheck.errors import brief
 from convcheck.files import write_whole
 from convcheck.plugins import Tuning
 
-from .pipeline import functions
+from . import WINNERS_FILE
+from .measure import CompiledKernel, builder_and_runner, median_seconds
 from .pipeline.processor import Processor
-from .pipeline.schedules import scheduled
+from .pipeline.schedules import schedule_kernel
+from .winners import TunedSchedules, Winners, apply_trace, as_module, kernel_key, read_winners
 
-WINNERS = "winners.json"
-_MARGIN = 0.95
-"""A schedule must take at most this share of the rules' time, so that noise does not choose."""
-_TRIALS_AT_ONCE = 8
-_LEAST_SHARE = 0.005
-"""Of the model's time, for a kernel to be worth any trials."""
-
-
-class Tuned:
-    """Gives a kernel under its winning schedule, and counts."""
-
-    def __init__(self, folder: Path, target: tvm.target.Target, winners: dict[str, Any] | None = None) -> None:
-        self._target, self.matched, self.asked = target, 0, 0
-        self._winners = json.loads((folder / WINNERS).read_text()) if winners is None else winners
-
-    def __call__(self, kernel: tirx.PrimFunc) -> tirx.PrimFunc | None:
-        self.asked += 1
-        if (trace := self._winners.get(_key(kernel, self._target))) is None:
-            return None
-        self.matched += 1
-        return _replayed(kernel, trace).with_attrs(dict(kernel.attrs))
+_MAX_TIME_RATIO = 0.95
+"""The largest share of the default schedule's time that a winner may take. The margin keeps noise from deciding."""
+_TRIALS_PER_ITERATION = 8
+_MIN_TIME_SHARE = 0.005
+"""The share of the model's time below which a kernel gets no trials."""
+_ALL_RECORDS = 1 << 20
 
 
-def _alone(kernel: tirx.PrimFunc) -> tvm.IRModule:
-    return tvm.IRModule(
-        {"main": tirx.PrimFunc(kernel.params, kernel.body).with_attrs({**kernel.attrs, "global_symbol": "main"})}
-    )
+@dataclass(frozen=True)
+class _Task:
+    """A kernel that can be tuned, with its time under the default schedule."""
 
-
-def _key(kernel: tirx.PrimFunc, target: tvm.target.Target) -> str:
-    return f"{target.attrs.get('mcpu')}-{tvm_ffi.structural_hash(_alone(kernel)['main']):x}"
-
-
-def _replayed(kernel: tirx.PrimFunc, trace: Any) -> tirx.PrimFunc:
-    schedule = tvm.s_tir.Schedule(_alone(kernel))
-    tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
-    return schedule.mod["main"].without_attr("global_symbol")
+    name: str
+    kernel: tirx.PrimFunc
+    calls: int
+    default: CompiledKernel
+    seconds: float
+    """The time of all its calls in one run of the model."""
 
 
 def tune(
-    kernels: tvm.IRModule,
+    module: tvm.IRModule,
     target: tvm.target.Target,
     trials: int,
     folder: Path,
-    start: Callable[[Tuned], Callable[[], Any]],
+    compile_model: Callable[[TunedSchedules], Callable[[], Any]],
 ) -> Tuning:
-    """`start` compiles the whole model, and gives what runs it."""
+    """Run more trials on a module from `kernels_of`, and update the database and the winners in `folder`.
+
+    `compile_model` compiles the whole model with the given schedules, and returns a function that runs it.
+    """
     target = tvm.target.Target({**target.export(), "num-cores": tvm.runtime.num_threads()})
-    calls = Counter(
-        b.value.args[0]
-        for block in kernels["main"].body.blocks
-        for b in block.bindings
-        if isinstance(b.value, relax.Call) and b.value.args
-    )
-    # Random indices could lead outside a table.
-    own = {n: f for n, f in kernels.functions_items() if calls[n] and all("float" in str(p.ty.dtype) for p in f.params)}
-    by_rules = {name: _Timed(scheduled(kernel, Processor.of(target)), target) for name, kernel in own.items()}
-    costs = {name: calls[name] * timed.seconds() for name, timed in by_rules.items()}
-    chosen = sorted((n for n in own if costs[n] >= _LEAST_SHARE * sum(costs.values())), key=lambda name: -costs[name])
+    tasks = _measure_tasks(module, target)
+    total_seconds = sum(task.seconds for task in tasks)
+    slow_tasks = [task for task in tasks if task.seconds >= _MIN_TIME_SHARE * total_seconds]
+    slow_tasks.sort(key=lambda task: -task.seconds)
+
     database = _open_database(folder)
-    earlier = len(database)
-    # The kernels with the fewest trials for their cost come first, so that short runs add up.
-    counts = {n: len(database.get_top_k(database.commit_workload(_alone(own[n])), 1 << 20)) for n in chosen}
-    turns = sorted(chosen, key=lambda name: (counts[name] + 1) / costs[name])
-    tasks = [
-        ms.TuneContext(
-            _alone(own[name]),
+    earlier_trials = len(database)
+    if slow_tasks:
+        _search(slow_tasks, target, trials, folder, database)
+    winners = _find_winners(slow_tasks, target, folder, database)
+
+    run_default = compile_model(TunedSchedules({}, target))
+    run_tuned = compile_model(TunedSchedules(winners, target))
+    default_seconds, tuned_seconds = median_seconds(run_default, run_tuned)
+    if not winners or tuned_seconds >= default_seconds:
+        winners = {}
+        tuned_seconds = default_seconds
+    _update_winners(folder, winners, stale_keys={kernel_key(task.kernel, target) for task in tasks})
+    return Tuning(
+        folder,
+        trials=len(database) - earlier_trials,
+        total_trials=len(database),
+        kernels=len(tasks),
+        improved=len(winners),
+        rules_ms=1000 * default_seconds,
+        tuned_ms=1000 * tuned_seconds,
+    )
+
+
+def best_of(folder: Path, kernel: tirx.PrimFunc, target: tvm.target.Target, database: Any = None) -> Winners:
+    """Return the kernel's fastest schedule in the database as a one-entry `Winners`, or {} if none was tried."""
+    if database is None:
+        database = _open_database(folder)
+    record = database.query_tuning_record(as_module(kernel), target, "main")
+    if record is None:
+        return {}
+    trace = json.loads(json.dumps(record.trace.as_json(), default=_to_builtin))
+    return {kernel_key(kernel, target): trace}
+
+
+def _measure_tasks(module: tvm.IRModule, target: tvm.target.Target) -> list[_Task]:
+    """Compile and time each kernel that `main` calls, under its default schedule."""
+    call_counts: Counter[Any] = Counter()
+    for block in module["main"].body.blocks:
+        for binding in block.bindings:
+            if isinstance(binding.value, relax.Call) and binding.value.args:
+                call_counts[binding.value.args[0]] += 1
+    defaults = {}
+    for name, kernel in module.functions_items():
+        # Only floats can be given random values. A random index could point outside its table.
+        if call_counts[name] and all("float" in str(parameter.ty.dtype) for parameter in kernel.params):
+            defaults[name] = CompiledKernel(schedule_kernel(kernel, Processor.of(target)), target)
+    return [
+        _Task(name.name_hint, module[name], call_counts[name], default, call_counts[name] * default.seconds())
+        for name, default in defaults.items()
+    ]
+
+
+def _search(tasks: Sequence[_Task], target: tvm.target.Target, trials: int, folder: Path, database: Any) -> None:
+    """Run MetaSchedule's search, which adds its trials to the database."""
+
+    def trials_per_second(task: _Task) -> float:
+        workload = database.commit_workload(as_module(task.kernel))
+        return (len(database.get_top_k(workload, _ALL_RECORDS)) + 1) / task.seconds
+
+    # The kernels with the fewest trials for their time come first, so that several short runs add up to a long one.
+    tasks = sorted(tasks, key=trials_per_second)
+    contexts = []
+    for seed, task in enumerate(tasks, start=len(database) + 1):
+        strategy = ms.search_strategy.EvolutionarySearch(
+            population_size=64, init_min_unmeasured=16, genetic_num_iters=2
+        )
+        context = ms.TuneContext(
+            as_module(task.kernel),
             target=target,
             space_generator="post-order-apply",
-            task_name=name.name_hint,
-            rand_state=earlier + number + 1,
-            search_strategy=ms.search_strategy.EvolutionarySearch(
-                population_size=64, init_min_unmeasured=16, genetic_num_iters=2
-            ),
+            task_name=task.name,
+            rand_state=seed,
+            search_strategy=strategy,
         )
-        for number, name in enumerate(turns)
-    ]
-    if tasks:
-        built: dict[str, _Timed] = {}
-        ms.tune_tasks(
-            tasks=tasks,
-            task_weights=[float(calls[name]) for name in turns],
-            work_dir=str(folder),
-            max_trials_global=trials,
-            num_trials_per_iter=min(trials, _TRIALS_AT_ONCE),
-            builder=_Builder(built),
-            runner=_Runner(built),
-            database=database,
-            measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],
-        )
-    winners: dict[str, Any] = {}
-    for name in chosen:
-        for key, trace in best_of(folder, own[name], target, database).items():
-            rules, found = _race(by_rules[name].run, _Timed(_replayed(own[name], trace), target).run)
-            winners |= {key: trace} if found <= _MARGIN * rules else {}
-    rules, tuned = _race(start(Tuned(folder, target, {})), start(Tuned(folder, target, winners)))
-    winners, tuned = (winners, tuned) if winners and tuned < rules else ({}, rules)
-    others = json.loads((folder / WINNERS).read_text()) if (folder / WINNERS).exists() else {}
-    stale = {_key(kernel, target) for kernel in own.values()}
-    write_whole(
-        folder / WINNERS, json.dumps({key: trace for key, trace in others.items() if key not in stale} | winners)
-    )
-    return Tuning(folder, len(database) - earlier, len(database), len(own), len(winners), 1000 * rules, 1000 * tuned)
-
-
-def best_of(folder: Path, kernel: tirx.PrimFunc, target: tvm.target.Target, database: Any = None) -> dict[str, Any]:
-    """The fastest schedule that was tried, if any, as an entry for the winners' file."""
-    database = _open_database(folder) if database is None else database
-    record = database.query_tuning_record(_alone(kernel), target, "main")
-    return (
-        {} if record is None else {_key(kernel, target): json.loads(json.dumps(record.trace.as_json(), default=_plain))}
+        contexts.append(context)
+    builder, runner = builder_and_runner()
+    ms.tune_tasks(
+        tasks=contexts,
+        task_weights=[float(task.calls) for task in tasks],
+        work_dir=str(folder),
+        max_trials_global=trials,
+        num_trials_per_iter=min(trials, _TRIALS_PER_ITERATION),
+        builder=builder,
+        runner=runner,
+        database=database,
+        measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],
     )
 
 
-def _plain(value: Any) -> Any:
+def _find_winners(tasks: Sequence[_Task], target: tvm.target.Target, folder: Path, database: Any) -> Winners:
+    """Time each kernel's best schedule against its default one, and return those that are clearly faster."""
+    winners: Winners = {}
+    for task in tasks:
+        for key, trace in best_of(folder, task.kernel, target, database).items():
+            tuned = CompiledKernel(apply_trace(task.kernel, trace), target)
+            default_seconds, tuned_seconds = median_seconds(task.default.run, tuned.run)
+            if tuned_seconds <= _MAX_TIME_RATIO * default_seconds:
+                winners[key] = trace
+    return winners
+
+
+def _update_winners(folder: Path, winners: Winners, stale_keys: set[str]) -> None:
+    """Replace this model's entries in the winners file, and keep those of other models."""
+    path = folder / WINNERS_FILE
+    stored = read_winners(folder) if path.exists() else {}
+    others = {key: trace for key, trace in stored.items() if key not in stale_keys}
+    write_whole(path, json.dumps(others | winners))
+
+
+def _to_builtin(value: Any) -> Any:
+    """Convert one of TVM's numbers or arrays for JSON."""
     return value.value if hasattr(value, "value") else list(value)
 
 
 def _open_database(folder: Path) -> ms.Database:
-    """A run that was killed may have left half a line."""
+    """Open MetaSchedule's database, after dropping any half-written line that a killed run left."""
     for path in folder.glob("database_*.json"):
-        if not (text := path.read_text()).endswith("\n"):
+        text = path.read_text()
+        if not text.endswith("\n"):
             write_whole(path, text[: text.rfind("\n") + 1])
     return ms.database.JSONDatabase(work_dir=str(folder))
-
-
-def _race(*runs: Callable[[], Any]) -> list[float]:
-    """The median seconds of each, taken in turns so that a change of load meets all alike."""
-    times: list[list[float]] = [[] for _ in runs]
-    end = time.perf_counter() + 0.2
-    while len(times[0]) < 9 or time.perf_counter() < end:
-        for run, own in zip(runs, times, strict=True):
-            begin = time.perf_counter()
-            run()
-            own.append(time.perf_counter() - begin)
-    return list(map(statistics.median, times))
-
-
-class _Timed:
-    def __init__(self, kernel: tirx.PrimFunc, target: tvm.target.Target) -> None:
-        self._library, random = tirx.build(_alone(kernel), target, functions.PIPELINE), np.random.default_rng(0)
-        self._arguments = [
-            tvm.runtime.tensor(random.uniform(0.5, 1, [int(n) for n in p.ty.shape]).astype(str(p.ty.dtype)))
-            for p in kernel.params
-        ]
-
-    def run(self) -> None:
-        self._library["main"](*self._arguments)
-
-    def seconds(self) -> float:
-        return float(
-            self._library.time_evaluator("main", tvm.cpu(), number=1, repeat=3, min_repeat_ms=5)(
-                *self._arguments
-            ).median
-        )
-
-
-# TVM's own builder and runner start processes, whose imports take longer than their limits. This is a worker already.
-@derived_object
-class _Builder(ms.builder.PyBuilder):  # type: ignore[misc]
-    def __init__(self, built: dict[str, _Timed]) -> None:
-        self._built, self._numbers = built, itertools.count()
-
-    def build(self, candidates: Sequence[Any]) -> list[Any]:
-        return list(map(self._one, candidates))
-
-    def _one(self, candidate: Any) -> Any:
-        try:
-            self._built[name := str(next(self._numbers))] = _Timed(candidate.mod["main"], candidate.target)
-        except Exception as error:
-            return ms.builder.BuilderResult(None, brief(error))
-        return ms.builder.BuilderResult(name, None)
-
-
-@derived_object
-class _Done(ms.runner.PyRunnerFuture):  # type: ignore[misc]
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
-    def done(self) -> bool:
-        return True
-
-    def result(self) -> Any:
-        return ms.runner.RunnerResult([self._seconds], None)
-
-
-@derived_object
-class _Runner(ms.runner.PyRunner):  # type: ignore[misc]
-    def __init__(self, built: dict[str, _Timed]) -> None:
-        self._built = built
-
-    def run(self, candidates: Sequence[Any]) -> list[Any]:
-        return [_Done(self._built.pop(str(candidate.artifact_path)).seconds()) for candidate in candidates]

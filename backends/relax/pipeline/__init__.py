@@ -1,8 +1,10 @@
 """The default pipeline: TVM-generated kernels at the speed of a hand-written runtime, from fixed rules.
 
-`rewriting` folds constants into weights and keeps maps channels-last, with the kernels of `products`, `windows` and
-`rows`. TVM fuses what works element by element into those. `schedules` then tiles, vectorizes and threads every
-kernel, and `functions` gives it exp, erf and tanh that vectorize.
+1. `rewriting` applies `layout_rules`, which fold constants into weights and keep feature maps in NHWC, and
+   `kernel_rules`, which replace operators with the kernels of `gemm`, `windows` and `reductions`.
+2. TVM fuses the elementwise operators that follow a kernel into it.
+3. `schedules` tiles, vectorizes and parallelizes every kernel.
+4. `vector_math` replaces exp, erf, tanh and sigmoid with arithmetic that vectorizes.
 """
 
 from collections.abc import Callable
@@ -12,44 +14,53 @@ import tvm
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as passes
 
-from . import functions
+from . import vector_math
 from .processor import Processor
-from .rewriting import rewritten
-from .schedules import scheduled
+from .rewriting import rewrite_main
+from .schedules import schedule_kernel
 from .values import Labels
 
-# Each operator that uses a value twice doubles the expression that it is fused into.
-_MOST_FUSED = 14
+# Each operator that uses a value twice doubles the size of the expression that it is fused into.
+_MAX_FUSED_OPERATORS = 14
 
-Tuned = Callable[[tvm.tirx.PrimFunc], tvm.tirx.PrimFunc | None]
-"""Gives a kernel under a schedule that was searched for, if there is one."""
+ScheduleLookup = Callable[[tvm.tirx.PrimFunc], tvm.tirx.PrimFunc | None]
+"""A function that returns a kernel with its tuned schedule applied, or None if the kernel has none."""
 
 
-def legalized(module: tvm.IRModule, target: tvm.target.Target, labels: Labels) -> tuple[tvm.IRModule, Labels]:
-    """Each operator is a call of a kernel. `labels` follows the variables through that."""
+def legalize(module: tvm.IRModule, target: tvm.target.Target, labels: Labels) -> tuple[tvm.IRModule, Labels]:
+    """Turn each operator into a call of a kernel. Return the new module, and `labels` updated for its variables."""
     with target:
-        module, labels = rewritten(module, Processor.of(target), labels)
-        steps = [relax.transform.LegalizeOps(), relax.transform.AnnotateTIROpPattern(), relax.transform.FoldConstant()]
-        return tvm.transform.Sequential([*passes.library_dispatch_passes(target), *steps])(module), labels
+        module, labels = rewrite_main(module, Processor.of(target), labels)
+        steps = [
+            *passes.library_dispatch_passes(target),
+            relax.transform.LegalizeOps(),
+            relax.transform.AnnotateTIROpPattern(),
+            relax.transform.FoldConstant(),
+        ]
+        return tvm.transform.Sequential(steps)(module), labels
 
 
-def fused(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    with target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MOST_FUSED}):
+def fuse(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """Group the calls of a legalized module. Each group will become one kernel."""
+    with target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MAX_FUSED_OPERATORS}):
         return relax.transform.FuseOps()(module)
 
 
 def kernels_of(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """Each group of operators is a call of one kernel that has no schedule yet."""
-    groups = fused(legalized(module, target, {})[0], target)
-    return relax.transform.DeadCodeElimination()(relax.transform.FuseTIR()(groups))
+    """Lower an imported module to calls of fused kernels, which have no schedules yet."""
+    legalized, _ = legalize(module, target, {})
+    fused = relax.transform.FuseTIR()(fuse(legalized, target))
+    return relax.transform.DeadCodeElimination()(fused)
 
 
-def compile_kernels(module: tvm.IRModule, target: tvm.target.Target, tuned: Tuned | None = None) -> Any:
-    processor, module = Processor.of(target), module.clone()
+def compile_kernels(module: tvm.IRModule, target: tvm.target.Target, find_tuned: ScheduleLookup | None = None) -> Any:
+    """Schedule each kernel of a module from `kernels_of`, and compile the module to an executable."""
+    processor = Processor.of(target)
+    module = module.clone()
     for name, kernel in list(module.functions_items()):
         if isinstance(kernel, tvm.tirx.PrimFunc):
-            found = tuned(kernel) if tuned else None
-            module[name] = scheduled(kernel, processor) if found is None else found
+            tuned = find_tuned(kernel) if find_tuned else None
+            module[name] = schedule_kernel(kernel, processor) if tuned is None else tuned
     with target:
         lowering = tvm.transform.Sequential([*passes.dataflow_lower_passes(target), *passes.finalize_passes(target)])
-    return tvm.compile(module, target=target, relax_pipeline=lowering, tir_pipeline=functions.PIPELINE)
+    return tvm.compile(module, target=target, relax_pipeline=lowering, tir_pipeline=vector_math.TIR_PIPELINE)

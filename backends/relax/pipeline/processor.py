@@ -1,4 +1,4 @@
-"""What the rules need to know of a CPU, and the register tile that follows from it."""
+"""The vector registers of a CPU, and the choice of a register tile for a matrix product on it."""
 
 import functools
 import math
@@ -6,66 +6,98 @@ from dataclasses import dataclass
 
 import tvm
 
-_MOST_ROWS = 12
-"""Each row of a tile takes a general register for its address."""
-_BYTES_KEPT_IN_CACHE = 384 << 10
+_MAX_TILE_ROWS = 12
+"""The limit on a tile's height. Each row needs a general-purpose register for its address."""
+_CACHE_BUDGET_BYTES = 384 << 10
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The part of a matrix product's result that is accumulated in registers."""
+
     rows: int
     columns: int
-    run: int
-    """How many tiles of rows go over one block of columns before the next block, while their inputs stay cached."""
+    run_length: int
+    """The number of row tiles that use one block of columns before the next block. Their inputs stay in the cache."""
 
     def padded_rows(self, rows: int) -> int:
-        return math.ceil(rows / (self.rows * self.run)) * self.rows * self.run
+        """Round a number of rows up to whole runs of tiles."""
+        rows_per_run = self.rows * self.run_length
+        return math.ceil(rows / rows_per_run) * rows_per_run
 
 
 @dataclass(frozen=True)
 class Processor:
+    """The width and the number of a CPU's vector registers."""
+
     vector_bytes: int
     registers: int
 
     @classmethod
     def of(cls, target: tvm.target.Target) -> "Processor":
-        def has(feature: str) -> bool:
-            return bool(tvm.target.codegen.target_has_features(feature, target))
-
         triple = str(target.attrs.get("mtriple", "") or tvm.target.codegen.llvm_get_system_triple())
         if triple.startswith(("aarch64", "arm64")):
-            return cls(16, 32)
-        return cls(64, 32) if has("avx512f") else cls(32, 16) if has("avx") else cls(16, 16)
+            return cls(vector_bytes=16, registers=32)
+        if tvm.target.codegen.target_has_features("avx512f", target):
+            return cls(vector_bytes=64, registers=32)
+        if tvm.target.codegen.target_has_features("avx", target):
+            return cls(vector_bytes=32, registers=16)
+        return cls(vector_bytes=16, registers=16)
 
     def lanes(self, dtype: str) -> int:
-        """Narrow types are widened to compute with."""
-        return self.vector_bytes // max(tvm.DataType(dtype).bits // 8, 4)
+        """Return the number of elements in a vector. Narrow types count as 32 bits, since they are computed in that."""
+        return self.vector_bytes // max(_item_bytes(dtype), 4)
 
     @functools.cache  # noqa: B019  (there are few processors)
     def tile(self, rows: int, columns: int, depth: int, dtype: str, must_divide: bool = False) -> Tile:
-        """The one with the fewest cycles on a core that does two vector products and two loads in each."""
-        lanes, size = self.lanes(dtype), tvm.DataType(dtype).bits // 8
+        """Choose the fastest tile for (rows, depth) @ (depth, columns) that fits in the registers.
 
-        def cycles(tile: tuple[int, int]) -> float:
-            height, vectors = tile[0], tile[1] // math.gcd(tile[1], lanes)
-            # A product's latency, and the weights' way from the second-level cache, bound a step too.
-            step = max(height * vectors / 2, 0.7 * (height + vectors), 4, 2.2 * vectors) + 0.1 * (height + vectors)
-            ending = 2 * height * (tile[1] if columns % tile[1] else vectors) + 20
-            return math.ceil(rows / height) * math.ceil(columns / tile[1]) * (depth * step + ending)
+        With `must_divide`, the tile's width divides `columns`.
+        """
+        lanes = self.lanes(dtype)
 
-        widths = [
-            w for w in range(1, 6 * lanes + 1) if columns % w == 0 or (w % min(lanes, 4) == 0 and not must_divide)
-        ]
-        tiles = [
-            (height, width)
-            for width in widths
-            for height in range(1, min(rows, _MOST_ROWS) + 1)
-            if (height + 1) * (width // math.gcd(width, lanes)) < self.registers
-        ]
-        height, width = min(tiles, key=cycles)
-        count = math.ceil(rows / height)
-        if columns * depth * size <= _BYTES_KEPT_IN_CACHE // 4:
-            return Tile(height, width, 1)
-        longest = max(_BYTES_KEPT_IN_CACHE // (height * min(depth, 1024) * size), 1)
-        runs = range(min(longest, count), longest // 2 if longest < count else count - 1, -1)
-        return Tile(height, width, min(runs, key=lambda run: -count % run))
+        def vectors_per_row(width: int) -> int:
+            return width // math.gcd(width, lanes)
+
+        def cycles(size: tuple[int, int]) -> float:
+            """Estimate the product's cycles on a core that does two vector multiplications and two loads per cycle."""
+            height, width = size
+            vectors = vectors_per_row(width)
+            loads = height + vectors
+            # A step is also bound by a multiplication's latency (4), and by fetching the weights from L2 (2.2).
+            step = max(height * vectors / 2, 0.7 * loads, 4, 2.2 * vectors) + 0.1 * loads
+            stores_per_row = width if columns % width else vectors
+            epilogue = 2 * height * stores_per_row + 20
+            return math.ceil(rows / height) * math.ceil(columns / width) * (depth * step + epilogue)
+
+        candidates = []
+        for width in range(1, 6 * lanes + 1):
+            may_pad = not must_divide and width % min(lanes, 4) == 0
+            if columns % width and not may_pad:
+                continue
+            for height in range(1, min(rows, _MAX_TILE_ROWS) + 1):
+                if (height + 1) * vectors_per_row(width) < self.registers:
+                    candidates.append((height, width))
+        height, width = min(candidates, key=cycles)
+        return Tile(height, width, _run_length(height, rows, columns, depth, _item_bytes(dtype)))
+
+
+def _item_bytes(dtype: str) -> int:
+    return int(tvm.DataType(dtype).bits) // 8
+
+
+def _run_length(tile_rows: int, rows: int, columns: int, depth: int, item_bytes: int) -> int:
+    """Choose `Tile.run_length`, so that a run's inputs fit in the cache and the last run needs little padding."""
+    weight_bytes = columns * depth * item_bytes
+    if weight_bytes <= _CACHE_BUDGET_BYTES // 4:
+        return 1
+    tile_count = math.ceil(rows / tile_rows)
+    input_bytes_per_tile = tile_rows * min(depth, 1024) * item_bytes
+    longest = max(_CACHE_BUDGET_BYTES // input_bytes_per_tile, 1)
+    if tile_count <= longest:
+        return tile_count
+
+    def padding_tiles(length: int) -> int:
+        return -tile_count % length
+
+    return min(range(longest, longest // 2, -1), key=padding_tiles)

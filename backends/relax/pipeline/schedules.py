@@ -1,184 +1,251 @@
-"""Rules that tile, vectorize and thread a fused kernel. A kernel that none fits keeps its plain loops."""
+"""Rules that tile, vectorize and parallelize a fused kernel."""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
+from .gemm import PRODUCT_BLOCK, STAGED_BLOCK, ravel_index
 from .processor import Processor
-from .products import PRODUCT, STAGED, ravelled
-from .rows import LANES
+from .reductions import LANES_BLOCK, TAIL_BLOCK
+from .windows import WINDOW_BLOCK
 
-_LEAST_THREADED = 16_384
-"""Elements. Below that, waking the threads costs more than they save."""
+_MIN_PARALLEL_WORK = 16_384
+"""The least work, in elements, that runs in parallel. Below that, waking the threads costs more than they save."""
 _Block = Any
 _Loop = Any
 
 
-def scheduled(kernel: tirx.PrimFunc, processor: Processor) -> tirx.PrimFunc:
-    rules: Sequence[Callable[[_Rules], None]] = (_Rules.together, _Rules.apart)
-    for rule in rules:
-        with contextlib.suppress(s_tir.ScheduleError, _NoFit, tvm.error.InternalError):
-            rule(attempt := _Rules(kernel, processor))
-            return attempt.schedule.mod["main"].with_attrs(dict(kernel.attrs))
+def schedule_kernel(kernel: tirx.PrimFunc, processor: Processor) -> tirx.PrimFunc:
+    """Apply the first rule that fits the kernel. If none fits, return the kernel with its plain loops."""
+    for rule in (_Scheduler.schedule_together, _Scheduler.schedule_separately):
+        with contextlib.suppress(s_tir.ScheduleError, _RuleDoesNotFit, tvm.error.InternalError):
+            scheduler = _Scheduler(kernel, processor)
+            rule(scheduler)
+            return scheduler.schedule.mod["main"].with_attrs(dict(kernel.attrs))
     return kernel
 
 
-class _NoFit(Exception):
+class _RuleDoesNotFit(Exception):
     pass
 
 
-class _Rules:
+class _Scheduler:
+    """One attempt to schedule a kernel. It starts by inlining every block that it can."""
+
     def __init__(self, kernel: tirx.PrimFunc, processor: Processor) -> None:
         if not isinstance(kernel.body, s_tir.SBlockRealize):
-            raise _NoFit
+            raise _RuleDoesNotFit
         self.schedule = s_tir.Schedule(tvm.IRModule({"main": kernel}), error_render_level="none", enable_check=False)
         self._processor = processor
-        self._blocks = [block for block in self._children() if not self._inlined(block)]
+        self._blocks: list[_Block] = []
+        for block in self._top_level_blocks():
+            if not self._try_inline(block):
+                self._blocks.append(block)
 
-    def together(self) -> None:
-        """What feeds the last block is computed in its loops, a tile or a row at a time."""
-        *earlier, last = self._blocks
-        names = {self._name(block): block for block in earlier}
-        if PRODUCT in names and self._is_spatial(last):
-            for block in earlier:
-                self._tiled(block, last) if self._name(block) == PRODUCT else self._alone(block)
-        elif any(name.startswith(LANES) for name in names) and self._is_spatial(last):
-            self._by_rows(earlier, last)
+    def schedule_together(self) -> None:
+        """Compute the producers inside the loops of the last block, a tile or a row at a time."""
+        *producers, result = self._blocks
+        names = [self._name(block) for block in producers]
+        if not self._is_spatial(result):
+            raise _RuleDoesNotFit
+        if PRODUCT_BLOCK in names:
+            for block in producers:
+                if self._name(block) == PRODUCT_BLOCK:
+                    self._schedule_product(block, result)
+                else:
+                    self._schedule_block(block)
+        elif any(name.startswith(LANES_BLOCK) for name in names):
+            self._schedule_rows(producers, result)
         else:
-            raise _NoFit
+            raise _RuleDoesNotFit
 
-    def apart(self) -> None:
+    def schedule_separately(self) -> None:
+        """Vectorize and parallelize each block in its own loops."""
         for block in self._blocks:
-            self._alone(block)
+            self._schedule_block(block)
 
-    def _tiled(self, product: _Block, result: _Block) -> None:
-        schedule, notes = self.schedule, self.schedule.get(product).annotations
-        height, width, run, axes = (int(notes[key]) for key in ("rows", "columns", "run", "row_axes"))
-        sizes = self._extents(schedule.get_loops(result))[-axes - 1 : -1]
-        # Had their loops only been fused, TVM could not tell which rows a tile reads where it spans two lines of a map.
-        index = [tirx.Var("i", "int64") for _ in schedule.get_loops(result)]
-        flat = [*index[: -axes - 1], ravelled(index[-axes - 1 : -1], sizes), index[-1]]
-        schedule.transform_block_layout(result, tirx.IndexMap(index, flat, None))
+    def _schedule_product(self, product: _Block, result: _Block) -> None:
+        """Accumulate a `gemm` kernel's product in register tiles, and write each tile's result right after it."""
+        schedule = self.schedule
+        annotations = schedule.get(product).annotations
+        height = int(annotations["rows"])
+        width = int(annotations["columns"])
+        self._flatten_rows(result, int(annotations["row_axes"]))
+
         *batch, rows, columns = schedule.get_loops(result)
-        runs, tiles, row = schedule.split(rows, [None, run, height])
-        blocks, column = schedule.split(columns, [None, width])
-        schedule.reorder(runs, blocks, tiles, row, column)
-        self._unrolled(column, result)
+        runs, tiles, row = schedule.split(rows, [None, int(annotations["run"]), height])
+        column_blocks, column = schedule.split(columns, [None, width])
+        schedule.reorder(runs, column_blocks, tiles, row, column)
+        self._vectorize_and_unroll(column, result)
+
         schedule.compute_at(product, tiles, preserve_unit_loops=True)
-        inner = schedule.get_loops(product)[len(batch) + 3 :]
-        count = sum(variable.iter_type == tirx.IterVar.DataPar for variable in schedule.get(product).iter_vars)
-        if self._extents(inner[:count]) != [*[1] * (count - 2), height, width]:  # A broadcast has enlarged the result.
-            raise _NoFit
-        schedule.reorder(*inner[count:], *inner[count - 2 : count])
-        schedule.unroll(inner[count - 2])
-        self._threaded([*batch, runs, blocks, tiles], math.prod(self._extents(inner)) // 16)
-        self._unrolled(inner[count - 1], product)
-        schedule.decompose_reduction(product, inner[count])
+        outer = [*batch, runs, column_blocks, tiles]
+        inner = schedule.get_loops(product)[len(outer) :]
+        spatial_count = sum(self._spatial_flags(product))
+        spatial = inner[:spatial_count]
+        reduction = inner[spatial_count:]
+        # The extents differ if a fused broadcast has enlarged the result.
+        if self._extents(spatial) != [1] * (spatial_count - 2) + [height, width]:
+            raise _RuleDoesNotFit
+        tile_row, tile_column = spatial[-2:]
+        schedule.reorder(*reduction, tile_row, tile_column)
+        schedule.unroll(tile_row)
+        self._parallelize(outer, self._iterations(inner) // 16)
+        self._vectorize_and_unroll(tile_column, product)
+        schedule.decompose_reduction(product, reduction[0])
 
-    def _by_rows(self, earlier: list[_Block], last: _Block) -> None:
-        schedule, loops = self.schedule, self.schedule.get_loops(last)
-        lanes = next(block for block in earlier if self._name(block).startswith(LANES))
-        rank = len(self._loops(lanes)[0]) - (not self._name(lanes).startswith(f"{LANES}_rest"))
-        if self._extents(loops[:rank]) != self._extents(schedule.get_loops(lanes)[:rank]) or len(loops) > rank + 1:
-            raise _NoFit
-        work = math.prod(self._extents(schedule.get_loops(lanes)[rank:]))
-        for block in reversed(earlier):
-            schedule.compute_at(block, loops[rank - 1], preserve_unit_loops=True)
-        for block in [*earlier, last]:
-            own = schedule.get_loops(block)
-            spatial = len(schedule.get(block).writes[0].region)
-            if spatial > rank and block is not last:
-                schedule.reorder(*own[rank + spatial :], own[rank + spatial - 1])
-            if spatial > rank:
-                self._vectorized(own[-1] if block is last else own[rank + spatial - 1], block)
-        self._threaded(loops[:rank], work)
+    def _flatten_rows(self, block: _Block, row_axes: int) -> None:
+        """Merge the `row_axes` axes before a block's last axis into one.
 
-    def _alone(self, block: _Block) -> None:
-        schedule, loops = self.schedule, self.schedule.get_loops(block)
-        (spatial, sums), extents = self._loops(block), self._extents(loops)
+        Fusing their loops is not enough: TVM could not tell which rows a tile reads if it spans two lines of an image.
+        """
+        loops = self.schedule.get_loops(block)
+        first_row_axis = len(loops) - 1 - row_axes
+        row_shape = self._extents(loops)[first_row_axis:-1]
+        index = [tirx.Var("i", "int64") for _ in loops]
+        flat_index = [*index[:first_row_axis], ravel_index(index[first_row_axis:-1], row_shape), index[-1]]
+        self.schedule.transform_block_layout(block, tirx.IndexMap(index, flat_index, None))
+
+    def _schedule_rows(self, producers: list[_Block], result: _Block) -> None:
+        """Compute all blocks of a `reductions` kernel one row at a time, with the rows in parallel."""
+        schedule = self.schedule
+        result_loops = schedule.get_loops(result)
+        first_reduction = next(block for block in producers if self._name(block).startswith(LANES_BLOCK))
+        spatial, _ = self._spatial_and_reduction_loops(first_reduction)
+        has_lane_axis = not self._name(first_reduction).startswith(TAIL_BLOCK)
+        row_axes = len(spatial) - 1 if has_lane_axis else len(spatial)
+        row_loops = result_loops[:row_axes]
+        reduction_loops = schedule.get_loops(first_reduction)
+        if self._extents(row_loops) != self._extents(reduction_loops[:row_axes]) or len(result_loops) > row_axes + 1:
+            raise _RuleDoesNotFit
+        work_per_row = self._iterations(reduction_loops[row_axes:])
+
+        for block in reversed(producers):
+            schedule.compute_at(block, result_loops[row_axes - 1], preserve_unit_loops=True)
+        for block in producers:
+            rank = self._output_rank(block)
+            if rank > row_axes:
+                # The block now has the row loops, then a loop for each of its axes, and then its reduction loops.
+                loops = schedule.get_loops(block)
+                last_axis = loops[row_axes + rank - 1]
+                schedule.reorder(*loops[row_axes + rank :], last_axis)
+                self._vectorize(last_axis, block)
+        if self._output_rank(result) > row_axes:
+            self._vectorize(schedule.get_loops(result)[-1], result)
+        self._parallelize(row_loops, work_per_row)
+
+    def _schedule_block(self, block: _Block) -> None:
+        """Vectorize a block's innermost spatial loop, and parallelize the outer ones."""
+        schedule = self.schedule
+        loops = schedule.get_loops(block)
+        spatial, reduction = self._spatial_and_reduction_loops(block)
+        iterations = self._iterations(loops)
         if not spatial or len(loops) != len(schedule.get(block).iter_vars):
             return
-        spatial = [loop for loop, extent in zip(spatial, self._extents(spatial), strict=True) if extent > 1] or spatial[
-            -1:
-        ]
-        *outer, last = spatial
-        lanes, length = self._lanes(block), self._extents([last])[0]
-        if math.prod(self._extents(outer)) < 4 and length % (4 * lanes) == 0:
-            part, last = schedule.split(last, [None, 4 * lanes])
-            outer.append(part)
-        schedule.reorder(*outer, *sums, last)
-        # Loops of one trip stand between the others, so only the whole run of them can be fused.
-        nest = schedule.get_loops(block)
-        ahead = next(n for n, loop in enumerate(nest) if schedule.get(loop).same_as(schedule.get([*sums, last][0])))
-        self._vectorized(last, block)
-        self._threaded(
-            nest[:ahead], math.prod(extents) // max(math.prod(self._extents(nest[:ahead])), 1) * self._cost(block)
-        )
+        long_loops = [loop for loop in spatial if self._extent(loop) > 1]
+        *outer, innermost = long_loops or spatial[-1:]
+        chunk = 4 * self._lanes(block)
+        if self._iterations(outer) < 4 and self._extent(innermost) % chunk == 0:  # Too few iterations for the threads.
+            chunks, innermost = schedule.split(innermost, [None, chunk])
+            outer.append(chunks)
+        schedule.reorder(*outer, *reduction, innermost)
+        # Only adjacent loops can be fused, so this includes the loops of extent 1 that lie between those in `outer`.
+        parallel = self._loops_outside(block, reduction[0] if reduction else innermost)
+        self._vectorize(innermost, block)
+        self._parallelize(parallel, iterations // self._iterations(parallel) * self._cost_per_element(block))
 
-    def _unrolled(self, loop: _Loop, block: _Block) -> None:
-        """LLVM makes poor code of a vector whose length is no power of two."""
-        vectors, lanes = self.schedule.split(loop, [None, math.gcd(self._extents([loop])[0], self._lanes(block))])
+    def _vectorize_and_unroll(self, loop: _Loop, block: _Block) -> None:
+        """Split a loop into unrolled vectors whose length is a power of two. LLVM makes poor code for other lengths."""
+        width = math.gcd(self._extent(loop), self._lanes(block))
+        vectors, lanes = self.schedule.split(loop, [None, width])
         self.schedule.unroll(vectors)
         self.schedule.vectorize(lanes)
 
-    def _vectorized(self, loop: _Loop, block: _Block) -> None:
-        """A length that no vector divides is left to LLVM, which can end a loop with narrower ones.
+    def _vectorize(self, loop: _Loop, block: _Block) -> None:
+        """Vectorize a loop with a whole, half or quarter vector, whichever first divides its extent.
 
-        So is bfloat16, since TVM cannot store a vector of it that repeats one value.
+        Any other extent is left to LLVM, which can finish a loop with narrower vectors.
         """
-        length, lanes = self._extents([loop])[0], self._lanes(block)
-        width = next((w for w in (lanes, lanes // 2, lanes // 4) if w > 1 and length % w == 0), 1)
-        if width > 1 and self._dtype(block) != "bfloat16":
-            self.schedule.vectorize(self.schedule.split(loop, [None, width])[1])
+        extent = self._extent(loop)
+        if self._dtype(block) == "bfloat16":  # TVM cannot store a bfloat16 vector that repeats one value.
+            return
+        lanes = self._lanes(block)
+        for width in (lanes, lanes // 2, lanes // 4):
+            if width > 1 and extent % width == 0:
+                _, inner = self.schedule.split(loop, [None, width])
+                self.schedule.vectorize(inner)
+                return
 
-    def _threaded(self, loops: Sequence[_Loop], work_of_each: int) -> None:
-        """Only as many loops are fused as it takes to share the work evenly, since each costs a division."""
-        extents = self._extents(loops)
-        if math.prod(extents) > 1 and math.prod(extents) * work_of_each >= _LEAST_THREADED:
-            count = next(
-                (n for n in range(1, len(loops)) if math.prod(extents[:n]) % 16 == 0 or math.prod(extents[:n]) > 64),
-                len(loops),
-            )
-            self.schedule.parallel(self.schedule.fuse(*loops[:count]))
+    def _parallelize(self, loops: Sequence[_Loop], work_per_iteration: int) -> None:
+        """Run the outer loops in parallel. Fuse only enough to share the work evenly, since each costs a division."""
+        iterations = self._iterations(loops)
+        if iterations <= 1 or iterations * work_per_iteration < _MIN_PARALLEL_WORK:
+            return
+        fused = []
+        for loop in loops:
+            fused.append(loop)
+            tasks = self._iterations(fused)
+            if tasks % 16 == 0 or tasks > 64:
+                break
+        self.schedule.parallel(self.schedule.fuse(*fused))
 
-    def _inlined(self, block: _Block) -> bool:
-        if self._name(block).startswith(STAGED) or not self._is_spatial(block):
+    def _try_inline(self, block: _Block) -> bool:
+        """Inline a block into its consumers, if that is allowed. Return whether it was inlined."""
+        if self._name(block).startswith(STAGED_BLOCK) or not self._is_spatial(block):
             return False
         try:
             self.schedule.compute_inline(block)
-        except s_tir.ScheduleError:  # It is an output.
+        except s_tir.ScheduleError:  # The block writes an output.
             return False
         return True
 
-    def _children(self) -> list[_Block]:
+    def _top_level_blocks(self) -> list[_Block]:
         blocks = list(self.schedule.get_child_blocks(self.schedule.get_sblock("root")))
         if not blocks or not all(self.schedule.get(block).iter_vars for block in blocks):
-            raise _NoFit
+            raise _RuleDoesNotFit
         return blocks
 
     def _name(self, block: _Block) -> str:
         return str(self.schedule.get(block).name_hint)
 
-    def _is_spatial(self, block: _Block) -> bool:
-        return all(variable.iter_type == tirx.IterVar.DataPar for variable in self.schedule.get(block).iter_vars)
+    def _spatial_flags(self, block: _Block) -> list[bool]:
+        """Say for each axis of a block whether it is spatial, as opposed to a reduction."""
+        return [variable.iter_type == tirx.IterVar.DataPar for variable in self.schedule.get(block).iter_vars]
 
-    def _loops(self, block: _Block) -> tuple[list[_Loop], list[_Loop]]:
-        """The spatial ones, and those that it sums over."""
-        kinds = [variable.iter_type == tirx.IterVar.DataPar for variable in self.schedule.get(block).iter_vars]
-        pairs = list(zip(self.schedule.get_loops(block), kinds, strict=False))
-        return [loop for loop, is_spatial in pairs if is_spatial], [
-            loop for loop, is_spatial in pairs if not is_spatial
-        ]
+    def _is_spatial(self, block: _Block) -> bool:
+        return all(self._spatial_flags(block))
+
+    def _spatial_and_reduction_loops(self, block: _Block) -> tuple[list[_Loop], list[_Loop]]:
+        pairs = list(zip(self.schedule.get_loops(block), self._spatial_flags(block), strict=False))
+        spatial = [loop for loop, is_spatial in pairs if is_spatial]
+        reduction = [loop for loop, is_spatial in pairs if not is_spatial]
+        return spatial, reduction
+
+    def _loops_outside(self, block: _Block, inner: _Loop) -> list[_Loop]:
+        """Return the loops of `block` that enclose `inner`."""
+        loops = list(self.schedule.get_loops(block))
+        statement = self.schedule.get(inner)
+        depth = next(depth for depth, loop in enumerate(loops) if self.schedule.get(loop).same_as(statement))
+        return loops[:depth]
+
+    def _extent(self, loop: _Loop) -> int:
+        extent = self.schedule.get(loop).extent
+        if not isinstance(extent, tirx.IntImm) or extent.value <= 0:
+            raise _RuleDoesNotFit
+        return int(extent.value)
 
     def _extents(self, loops: Sequence[_Loop]) -> list[int]:
-        extents = [self.schedule.get(loop).extent for loop in loops]
-        if not all(isinstance(extent, tirx.IntImm) and extent.value > 0 for extent in extents):
-            raise _NoFit
-        return [extent.value for extent in extents]
+        return [self._extent(loop) for loop in loops]
+
+    def _iterations(self, loops: Sequence[_Loop]) -> int:
+        return math.prod(self._extents(loops))
+
+    def _output_rank(self, block: _Block) -> int:
+        return len(self.schedule.get(block).writes[0].region)
 
     def _lanes(self, block: _Block) -> int:
         return self._processor.lanes(self._dtype(block))
@@ -186,5 +253,7 @@ class _Rules:
     def _dtype(self, block: _Block) -> str:
         return str(self.schedule.get(block).writes[0].source.dtype)
 
-    def _cost(self, block: _Block) -> int:
-        return 4 if self._name(block).startswith("window") else len(self.schedule.get(block).reads) or 1
+    def _cost_per_element(self, block: _Block) -> int:
+        if self._name(block).startswith(WINDOW_BLOCK):
+            return 4
+        return max(len(self.schedule.get(block).reads), 1)

@@ -1,78 +1,109 @@
-"""Depthwise convolution and pooling on channels-last maps. Each element spells out its window, so no pad is copied."""
+"""Depthwise convolution and pooling in NHWC. The window is unrolled with bounds checks, so no padded copy is made."""
 
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
 
-from .products import Index, Window, compute, sizes_of
+from .gemm import Index, Window, compute, shape_of
 
-MOST_TAPS = 81
-
-
-def _taps(x: te.Tensor, window: Window, at: Sequence[Index]) -> Iterator[tuple[tuple[int, ...], list[Index], Any]]:
-    """Each tap, its place held within the input, and whether it lies there; None if it always does."""
-    for tap in itertools.product(*map(range, window.size)):
-        places, tests = list[Index](), list[Any]()
-        first, last = window.place([0] * len(tap), tap), window.place([size - 1 for size in window.result], tap)
-        for axis, (place, size) in enumerate(zip(window.place(at, tap), sizes_of(x)[1:-1], strict=True)):
-            held = place = place - window.pads[axis]
-            if first[axis] < window.pads[axis]:
-                held, tests = tirx.max(held, 0), [*tests, place >= 0]
-            if last[axis] - window.pads[axis] >= size:
-                held, tests = tirx.min(held, size - 1), [*tests, place < size]
-            places.append(held)
-        yield tap, places, tirx.all(*tests) if tests else None
+MAX_TAPS = 81
+"""The size of the largest window that is unrolled."""
+WINDOW_BLOCK = "window"
+"""The name of the block of these kernels, by which `schedules` estimates its cost."""
 
 
-def _or_else(is_inside: Any, value: Any, other: float) -> Any:
-    value = tirx.convert(value)
-    return value if is_inside is None else tirx.Select(is_inside, value, tirx.const(other, value.ty.dtype))
+@dataclass(frozen=True)
+class _Tap:
+    """One input element in the window of one output element."""
+
+    offset: tuple[int, ...]
+    """The position within the window."""
+    value: Any
+    """The input element. For a tap in the padding, it is the nearest element of the input."""
+    is_inside: Any
+    """The condition that the tap is not in the padding, or None if it never is."""
+
+    def or_zero(self, value: Any) -> Any:
+        """Return `value` inside the input, and 0 in the padding."""
+        value = tirx.convert(value)
+        if self.is_inside is None:
+            return value
+        return tirx.Select(self.is_inside, value, tirx.const(0, value.ty.dtype))
 
 
-def _in_pairs(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
-    """A tree has a shorter chain of dependent steps than a line."""
+def _taps(x: te.Tensor, window: Window, index: Sequence[Index]) -> Iterator[_Tap]:
+    """Yield the taps of the output element at `index`. Only taps that can reach the padding get bounds checks."""
+    image, *output_position, channel = index
+    first_output = [0] * len(window.size)
+    last_output = [size - 1 for size in window.output_size]
+    for offset in itertools.product(*map(range, window.size)):
+        lowest = window.input_position(first_output, offset)
+        highest = window.input_position(last_output, offset)
+        padded_position = window.input_position(output_position, offset)
+        clamped_position = []
+        conditions = []
+        for axis, size in enumerate(shape_of(x)[1:-1]):
+            pad = window.pads[axis]
+            position = padded_position[axis] - pad
+            clamped = position
+            if lowest[axis] < pad:
+                clamped = tirx.max(clamped, 0)
+                conditions.append(position >= 0)
+            if highest[axis] - pad >= size:
+                clamped = tirx.min(clamped, size - 1)
+                conditions.append(position < size)
+            clamped_position.append(clamped)
+        is_inside = tirx.all(*conditions) if conditions else None
+        yield _Tap(offset, x[(image, *clamped_position, channel)], is_inside)
+
+
+def _tree_reduce(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
+    """Combine values in a tree, which has a shorter dependency chain than combining them in order."""
     half = len(values) // 2
-    return (
-        functools.reduce(combine, values)
-        if half < 3
-        else combine(_in_pairs(combine, values[:half]), _in_pairs(combine, values[half:]))
-    )
+    if half < 3:
+        return functools.reduce(combine, values)
+    return combine(_tree_reduce(combine, values[:half]), _tree_reduce(combine, values[half:]))
 
 
-def _windowed(x: te.Tensor, window: Window, channels: int, element: Callable[..., Any]) -> te.Tensor:
-    return compute(
-        (sizes_of(x)[0], *window.result, channels), lambda *i: element(i[0], _taps(x, window, i[1:-1]), i[-1]), "window"
-    )
+def _slide(x: te.Tensor, window: Window, reduce_window: Callable[[list[_Tap], Index], Any]) -> te.Tensor:
+    """Compute each output element as `reduce_window(taps, channel)`."""
+    batch_size, *_, channels = shape_of(x)
+
+    def element(*index: Index) -> Any:
+        return reduce_window(list(_taps(x, window, index)), index[-1])
+
+    return compute((batch_size, *window.output_size, channels), element, WINDOW_BLOCK)
 
 
 def depthwise(x: te.Tensor, weights: te.Tensor, window: Window) -> te.Tensor:
-    """`weights` has the window's axes, and then the channels."""
+    """Convolve each channel with its own filter. `weights` has the shape (*window.size, channels)."""
 
-    def element(n: Index, taps: Any, c: Index) -> Any:
-        return _in_pairs(
-            operator.add, [_or_else(inside, x[(n, *at, c)], 0) * weights[(*tap, c)] for tap, at, inside in taps]
-        )
+    def weighted_sum(taps: list[_Tap], channel: Index) -> Any:
+        terms = [tap.or_zero(tap.value) * weights[(*tap.offset, channel)] for tap in taps]
+        return _tree_reduce(operator.add, terms)
 
-    return _windowed(x, window, sizes_of(x)[-1], element)
+    return _slide(x, window, weighted_sum)
 
 
 def max_pool(x: te.Tensor, window: Window) -> te.Tensor:
-    """Without dilation, a tap that is held within the input repeats another one of its window."""
-    return _windowed(
-        x, window, sizes_of(x)[-1], lambda n, taps, c: _in_pairs(tirx.max, [x[(n, *at, c)] for _, at, _ in taps])
-    )
+    """Take the maximum of each undilated window. Padding needs no mask: a clamped tap repeats one of its window."""
+
+    def maximum(taps: list[_Tap], _: Index) -> Any:
+        return _tree_reduce(tirx.max, [tap.value for tap in taps])
+
+    return _slide(x, window, maximum)
 
 
-def average_pool(x: te.Tensor, window: Window, counts_padding: bool) -> te.Tensor:
-    def element(n: Index, found: Any, c: Index) -> Any:
-        taps, one = list(found), tirx.const(1, x.dtype)
-        total = _in_pairs(operator.add, [_or_else(inside, x[(n, *at, c)], 0) for _, at, inside in taps])
-        return total / _in_pairs(
-            operator.add, [one if counts_padding else _or_else(inside, one, 0) for *_, inside in taps]
-        )
+def average_pool(x: te.Tensor, window: Window, count_include_pad: bool) -> te.Tensor:
+    def mean(taps: list[_Tap], _: Index) -> Any:
+        one = tirx.const(1, x.dtype)
+        total = _tree_reduce(operator.add, [tap.or_zero(tap.value) for tap in taps])
+        count = _tree_reduce(operator.add, [one if count_include_pad else tap.or_zero(one) for tap in taps])
+        return total / count
 
-    return _windowed(x, window, sizes_of(x)[-1], element)
+    return _slide(x, window, mean)

@@ -1,4 +1,4 @@
-"""A compiled module as files for the cache. Its weights lie beside the library, which is then quick to link."""
+"""Saving a compiled module for the cache. Large weights are stored beside the library, so that it links quickly."""
 
 import itertools
 import json
@@ -11,30 +11,35 @@ import numpy as np
 import tvm
 from tvm.support import cc
 
-from .lifting import lifted
+from .lifting import lift_constants
 from .machine import Program
 
-_LEAST_LIFTED = 4096
-_LIBRARY, _WEIGHTS, _INDEX = "kernels.so", "weights.bin", "program.json"
+_MIN_LIFTED_ELEMENTS = 4096
+_LIBRARY = "kernels.so"
+_WEIGHTS = "weights.bin"
+_INDEX = "program.json"
 
 
 def can_link() -> bool:
+    """Return whether a C++ compiler is installed, which TVM needs to link a shared library."""
     return cc.get_cc() is not None
 
 
-def without_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+def lift_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+    """Turn the large constants of `main` into parameters. Return the new module and their values, in order."""
     numbers = itertools.count()
 
-    def name_of(constant: Any) -> str | None:
-        is_large = math.prod(constant.value.shape) >= _LEAST_LIFTED and "bfloat" not in str(constant.value.dtype)
-        return f"weight_{next(numbers)}" if is_large else None
+    def parameter_name(constant: Any) -> str | None:
+        if math.prod(constant.value.shape) < _MIN_LIFTED_ELEMENTS or "bfloat" in str(constant.value.dtype):
+            return None
+        return f"weight_{next(numbers)}"
 
-    module, weights = lifted(module, name_of)
+    module, weights = lift_constants(module, parameter_name)
     return module, list(weights.values())
 
 
-def keep(program: Program, folder: Path) -> Program:
-    """Gives the program with the library that was written, since its code need not be generated twice."""
+def save_program(program: Program, folder: Path) -> Program:
+    """Write a program to `folder`. Return one that uses the written library, so that code is not generated twice."""
     program.executable.export_library(str(folder / _LIBRARY))
     with (folder / _WEIGHTS).open("wb") as file:
         for tensor in program.weights:
@@ -44,7 +49,8 @@ def keep(program: Program, folder: Path) -> Program:
     return replace(program, executable=folder / _LIBRARY)
 
 
-def restore(folder: Path) -> Program:
+def load_program(folder: Path) -> Program:
+    """Read what `save_program` wrote."""
     inputs, outputs, types = json.loads((folder / _INDEX).read_text())
     weights = [tvm.runtime.empty(shape, dtype) for shape, dtype in types]
     with (folder / _WEIGHTS).open("rb") as file:

@@ -1,0 +1,167 @@
+"""Emitting Relax code for lazy tensors: layout changes, pending operators, and calls of our kernels."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, te
+
+from convcheck.tensors import Array
+
+from ..private_tvm import OUT_ELEMENTWISE_FUSABLE
+from . import gemm, windows
+from .processor import Processor, Tile
+from .values import Label, Labels, LazyTensor, PendingConvolution, integers, nhwc_order
+
+
+class Emitter:
+    """A block builder that materializes lazy tensors, and labels each new variable with its graph nodes."""
+
+    def __init__(self, builder: relax.BlockBuilder, processor: Processor) -> None:
+        self.processor = processor
+        self.labels: Labels = {}
+        self.label: Label = ()
+        """The label for the variables that are emitted next."""
+        self._builder = builder
+        self._kernels: dict[object, tuple[tvm.ir.GlobalVar, relax.TensorType]] = {}
+        self._packed_weights: dict[tuple[int, int], Any] = {}
+
+    def emit(self, expression: Any) -> Any:
+        """Bind an expression to a new variable, and return the variable."""
+        variable = self._builder.emit(expression)
+        self.labels[variable.name] = self.label
+        return variable
+
+    def emit_like(self, call: relax.Call, operands: list[Any]) -> Any:
+        """Emit a copy of `call` with other operands."""
+        return self.emit(relax.Call(call.op, operands, call.attrs, call.ty_args))
+
+    def constant(self, array: Array) -> Any:
+        return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+
+    def packed_constant(self, weights: LazyTensor, tile: Tile) -> Any:
+        """Pack a constant matrix for `gemm.dense`, only once: an unrolled loop uses the same weights at every step."""
+        assert weights.array is not None
+        key = (id(weights), tile.columns)
+        if key not in self._packed_weights:
+            self._packed_weights[key] = self.constant(gemm.pack_columns(weights.array, tile))
+        return self._packed_weights[key]
+
+    def expression(self, value: Any) -> Any:
+        """Turn a `LazyTensor`, a list of values or an expression into an expression in the original layout."""
+        if isinstance(value, list):
+            return relax.Tuple([self.expression(item) for item in value])
+        return self.original(value) if isinstance(value, LazyTensor) else value
+
+    def original(self, x: LazyTensor) -> Any:
+        """Return the expression for `x` in its original layout, and emit it on first use."""
+        if x.original is None:
+            x.original = self._emit_original(x)
+        return x.original
+
+    def nhwc(self, x: LazyTensor, rank: int = 0) -> Any:
+        """Return the expression for `x` in NHWC. As in a broadcast, `x` first gets leading axes up to `rank`."""
+        if not x.shape:
+            return self.original(x)
+        shape = (1,) * (rank - len(x.shape)) + x.shape
+        order = nhwc_order(len(shape))
+        if x.array is not None:
+            return self.constant(x.array.reshape(shape).transpose(order))
+        if shape != x.shape:
+            expanded = self.emit(relax.op.reshape(self.original(x), shape))
+            return self._transpose(expanded, list(shape), order)
+        if x.nhwc is None:
+            x.nhwc = self._emit_nhwc(x)
+        return x.nhwc
+
+    def permute(self, x: LazyTensor, order: list[int]) -> Any:
+        """Emit `x` with its axes in `order`, starting from the layout that `x` prefers."""
+        if not x.prefers_nhwc:
+            return self._transpose(self.original(x), list(x.shape), order)
+        stored_order = nhwc_order(len(order))
+        stored_shape = [x.shape[axis] for axis in stored_order]
+        return self._transpose(self.nhwc(x), stored_shape, [stored_order.index(axis) for axis in order])
+
+    def call_kernel(self, define: Callable[..., te.Tensor], tensors: list[Any], *options: Any) -> Any:
+        """Emit a call of the kernel that `define(*tensors, *options)` describes. The kernel is named after `define`.
+
+        TVM will fuse the operators that follow the call into the kernel, but none that precede it.
+        """
+        types = tuple((integers(tensor.ty.shape), str(tensor.ty.dtype)) for tensor in tensors)
+        key = (define, types, options)
+        if key not in self._kernels:
+            inputs = [te.placeholder(gemm.int64_shape(shape), dtype, "input") for shape, dtype in types]
+            result = define(*inputs, *options)
+            kernel = te.create_prim_func([*inputs, result], "int64").without_attr("global_symbol")
+            name = self._builder.add_func(kernel.with_attr("op_pattern", OUT_ELEMENTWISE_FUSABLE), define.__name__)
+            _, first_dtype = types[0]
+            self._kernels[key] = name, relax.TensorType(gemm.shape_of(result), first_dtype)
+        name, result_type = self._kernels[key]
+        return self.emit(relax.call_tir(name, tensors, result_type))
+
+    def _emit_original(self, x: LazyTensor) -> Any:
+        if x.array is not None:
+            return self.constant(x.array)
+        if x.transpose is not None:
+            return self.permute(*x.transpose)
+        if x.padding is not None and not x.prefers_nhwc:
+            unpadded, pads = x.padding
+            return self._pad(self.original(unpadded), pads, is_nhwc=False)
+        order = nhwc_order(len(x.shape))
+        return self._transpose(self.nhwc(x), [x.shape[axis] for axis in order], np.argsort(order).tolist())
+
+    def _emit_nhwc(self, x: LazyTensor) -> Any:
+        order = nhwc_order(len(x.shape))
+        if x.convolution is not None:
+            self.nhwc(x.convolution.x)  # Emitted first, so that the input does not get the convolution's label.
+            outer_label = self.label
+            self.label = x.convolution.label
+            result = self._convolve(x.convolution)
+            self.label = outer_label
+            return result
+        if x.padding is not None:
+            unpadded, pads = x.padding
+            return self._pad(self.nhwc(unpadded), pads, is_nhwc=True)
+        if x.transpose is not None:
+            source, permutation = x.transpose
+            return self.permute(source, [permutation[axis] for axis in order])
+        return self._transpose(self.original(x), list(x.shape), order)
+
+    def _transpose(self, x: Any, shape: list[int], order: list[int]) -> Any:
+        """Permute the axes of an expression. A permutation that only moves axes of size 1 is a reshape."""
+        if order == sorted(order):
+            return x
+        long_axes = [axis for axis in order if shape[axis] > 1]
+        if long_axes == sorted(long_axes):
+            return self.emit(relax.op.reshape(x, [shape[axis] for axis in order]))
+        return self.emit(relax.op.permute_dims(x, order))
+
+    def _pad(self, x: Any, pads: tuple[int, ...], is_nhwc: bool) -> Any:
+        half = len(pads) // 2
+        spatial = [width for pair in zip(pads[:half], pads[half:], strict=True) for width in pair]
+        widths = [0, 0, *spatial, 0, 0] if is_nhwc else [0, 0, 0, 0, *spatial]
+        return self.emit(relax.op.nn.pad(x, widths))
+
+    def _convolve(self, conv: PendingConvolution) -> Any:
+        window = conv.window
+        dtype = conv.x.dtype
+        out_channels, group_channels, *_ = conv.weights.shape
+        taps = math.prod(window.size)
+        weights = conv.weights.transpose(*range(2, conv.weights.ndim), 1, 0)  # OIHW to HWIO
+        if conv.scale is not None:
+            weights = weights * conv.scale.astype(dtype)
+
+        if group_channels == 1 and out_channels == conv.groups and taps <= windows.MAX_TAPS:
+            y = self.call_kernel(windows.depthwise, [self.nhwc(conv.x), self.constant(weights[..., 0, :])], window)
+        else:
+            rows = conv.x.shape[0] * math.prod(window.output_size)
+            columns = out_channels // conv.groups
+            tile = self.processor.tile(rows, columns, group_channels * taps, dtype, must_divide=conv.groups > 1)
+            operands = [self.nhwc(conv.x), self.constant(gemm.pack_columns(weights, tile))]
+            y = self.call_kernel(gemm.convolution, operands, out_channels, conv.groups, window, tile)
+
+        if conv.shift is not None and conv.shift.any():
+            return self.emit(relax.op.add(y, self.constant(conv.shift.astype(dtype))))
+        return y

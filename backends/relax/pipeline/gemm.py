@@ -1,0 +1,202 @@
+"""Matrix products and convolutions as one kind of kernel: rows of inputs times blocks of packed columns.
+
+The keys and traces of tuned schedules depend on the names of blocks and annotations, so those must not change.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from convcheck.tensors import Array
+
+from .processor import Tile
+
+PRODUCT_BLOCK = "product"
+"""The name of the block that `schedules` splits into register tiles."""
+STAGED_BLOCK = "staged"
+"""The name of a block whose result is stored in a buffer. `schedules` must not inline it."""
+
+Index = Any
+"""An integer or a TIR expression."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The sliding window of a convolution or a pooling, along the spatial axes. A tap is one position within it."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+    """The padding before each axis, followed by the padding after each axis."""
+    output_size: tuple[int, ...]
+
+    def input_position(self, output_position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+        """Return the position in the padded input that a tap reads."""
+        axes = zip(output_position, tap, self.strides, self.dilations, strict=True)
+        return [position * stride + offset * dilation for position, offset, stride, dilation in axes]
+
+
+def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
+    return tuple(map(int, tensor.shape))
+
+
+def int64_shape(shape: Sequence[int]) -> list[tirx.IntImm]:
+    """Convert extents to int64, as Relax has them. A kernel with other extents cannot be fused with Relax's own."""
+    return [tirx.IntImm("int64", size) for size in shape]
+
+
+def compute(shape: Sequence[int], element: Callable[..., Any], name: str, **annotations: int) -> te.Tensor:
+    """Call `te.compute` with int64 extents."""
+    return te.compute(int64_shape(shape), element, name, attrs=annotations or None)
+
+
+def reduce_axis(extent: int, name: str) -> Index:
+    """Call `te.reduce_axis` with an int64 extent."""
+    return te.reduce_axis((tirx.IntImm("int64", 0), tirx.IntImm("int64", extent)), name)
+
+
+def ravel_index(index: Sequence[Index], shape: Sequence[int]) -> Index:
+    """Convert an index to its row-major offset."""
+    flat = index[0]
+    for position, size in zip(index[1:], shape[1:], strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def _unravel_index(flat: Index, shape: Sequence[int]) -> list[Index]:
+    index = [flat // math.prod(shape[1:])]
+    for axis in range(1, len(shape)):
+        index.append(flat // math.prod(shape[axis + 1 :]) % shape[axis])
+    return index
+
+
+def pack_columns(matrix: Array, tile: Tile) -> Array:
+    """Rearrange (…, columns) as (blocks, …, tile.columns). The last block is padded with zeros."""
+    block_count = math.ceil(matrix.shape[-1] / tile.columns)
+    blocks = np.zeros((block_count, *matrix.shape[:-1], tile.columns), matrix.dtype)
+    for number, block in enumerate(blocks):
+        part = matrix[..., number * tile.columns : (number + 1) * tile.columns]
+        block[..., : part.shape[-1]] = part
+    return blocks
+
+
+def _tiled_product(
+    batch_shape: Sequence[int],
+    row_shape: Sequence[int],
+    columns: int,
+    tile: Tile,
+    element: Callable[[list[Index], list[Index], Index], Any],
+) -> te.Tensor:
+    """Compute `element(batch, row, column)` over whole tiles, and crop that to (*batch_shape, *row_shape, columns).
+
+    The rows that pad the last tile repeat the last real row.
+    """
+    rows = math.prod(row_shape)
+    padded_rows = tile.padded_rows(rows)
+    padded_columns = math.ceil(columns / tile.columns) * tile.columns
+
+    def padded_element(*index: Index) -> Any:
+        *batch, row, column = index
+        if padded_rows > rows:
+            row = tirx.min(row, rows - 1)
+        return element(batch, _unravel_index(row, row_shape), column)
+
+    annotations = {"rows": tile.rows, "columns": tile.columns, "run": tile.run_length, "row_axes": len(row_shape)}
+    product = compute((*batch_shape, padded_rows, padded_columns), padded_element, PRODUCT_BLOCK, **annotations)
+
+    def cropped_element(*index: Index) -> Any:
+        batch = index[: len(batch_shape)]
+        *row, column = index[len(batch_shape) :]
+        return product[(*batch, ravel_index(row, row_shape), column)]
+
+    return compute((*batch_shape, *row_shape, columns), cropped_element, "result")
+
+
+def dense(x: te.Tensor, weights: te.Tensor, columns: int, tile: Tile) -> te.Tensor:
+    """Multiply `x` by a matrix of weights that `pack_columns` has packed."""
+    *row_shape, depth = shape_of(x)
+    k = reduce_axis(depth, "k")
+
+    def element(_: list[Index], row: list[Index], column: Index) -> Any:
+        return te.sum(x[(*row, k)] * weights[column // tile.columns, k, column % tile.columns], k)
+
+    return _tiled_product((), row_shape, columns, tile, element)
+
+
+def matmul(a: te.Tensor, b: te.Tensor, tile: Tile, is_transposed: bool) -> te.Tensor:
+    """Multiply `a` by `b` or by its transpose, broadcasting the batch axes. The kernel packs `b` at run time."""
+    *a_batch_shape, rows, depth = shape_of(a)
+    b_batch_shape = shape_of(b)[:-2]
+    columns = shape_of(b)[-2] if is_transposed else shape_of(b)[-1]
+
+    def packed_element(*index: Index) -> Any:
+        *batch, block, row, offset = index
+        column = block * tile.columns + offset
+        if columns % tile.columns:
+            column = tirx.min(column, columns - 1)
+        return b[(*batch, column, row)] if is_transposed else b[(*batch, row, column)]
+
+    block_count = math.ceil(columns / tile.columns)
+    packed = compute((*b_batch_shape, block_count, depth, tile.columns), packed_element, STAGED_BLOCK)
+    k = reduce_axis(depth, "k")
+
+    def element(batch: list[Index], row: list[Index], column: Index) -> Any:
+        left = a[(*_broadcast_index(batch, a_batch_shape), *row, k)]
+        right = packed[(*_broadcast_index(batch, b_batch_shape), column // tile.columns, k, column % tile.columns)]
+        return te.sum(left * right, k)
+
+    batch_shape = np.broadcast_shapes(tuple(a_batch_shape), b_batch_shape)
+    return _tiled_product(batch_shape, [rows], columns, tile, element)
+
+
+def _broadcast_index(index: Sequence[Index], shape: Sequence[int]) -> list[Index]:
+    """Map an index of a broadcast result to the index in an operand of `shape`."""
+    trailing = index[len(index) - len(shape) :]
+    return [position if size > 1 else 0 for position, size in zip(trailing, shape, strict=True)]
+
+
+def convolution(x: te.Tensor, weights: te.Tensor, columns: int, groups: int, window: Window, tile: Tile) -> te.Tensor:
+    """Convolve an NHWC tensor with packed weights. The columns are the output channels.
+
+    Each block of columns must lie within one group.
+    """
+    batch_size, *_, channels = shape_of(x)
+    group_channels = channels // groups
+    if any(window.pads):
+        x = _zero_pad(x, window.pads)
+    taps = [reduce_axis(size, "tap") for size in window.size]
+    k = reduce_axis(group_channels, "k")
+
+    def element(_: list[Index], row: list[Index], column: Index) -> Any:
+        image, *output_position = row
+        block = column // tile.columns
+        channel = k
+        if groups != 1:
+            blocks_per_group = columns // groups // tile.columns
+            channel = block // blocks_per_group * group_channels + k
+        value = x[(image, *window.input_position(output_position, taps), channel)]
+        return te.sum(value * weights[(block, *taps, k, column % tile.columns)], [*taps, k])
+
+    return _tiled_product((), (batch_size, *window.output_size), columns, tile, element)
+
+
+def _zero_pad(x: te.Tensor, pads: Sequence[int]) -> te.Tensor:
+    batch_size, *sizes, channels = shape_of(x)
+    pads_before = pads[: len(sizes)]
+    pads_after = pads[len(sizes) :]
+
+    def element(*index: Index) -> Any:
+        image, *padded_position, channel = index
+        position = [i - before for i, before in zip(padded_position, pads_before, strict=True)]
+        conditions = []
+        for i, size in zip(position, sizes, strict=True):
+            conditions += [i >= 0, i < size]
+        return tirx.if_then_else(tirx.all(*conditions), x[(image, *position, channel)], tirx.const(0, x.dtype))
+
+    padded_sizes = [size + before + after for size, before, after in zip(sizes, pads_before, pads_after, strict=True)]
+    return compute((batch_size, *padded_sizes, channels), element, STAGED_BLOCK)
