@@ -28,16 +28,20 @@ from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
 from convcheck.timing.latency import TimingOptions, timings
 
-_SAMPLES, _PLAIN_SAMPLES = 1000, 50
+_SAMPLES = 1000
+_PLAIN_SAMPLES = 50
+"""The plain script runs only this many samples, and its time is scaled up."""
 _PLAIN = """
 import sys, time
 start = time.perf_counter()
 import numpy as np, torch, tvm
 from tvm.relax.frontend.torch import from_exported_program
-model, rows = torch.load("resnet50.pt", weights_only=False), np.load("images.npy", mmap_mode="r")
+model = torch.load("resnet50.pt", weights_only=False)
+rows = np.load("images.npy", mmap_mode="r")
 module = from_exported_program(torch.export.export(model, (torch.tensor(rows[:1]),)))
 main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
-ready, count = time.perf_counter(), int(sys.argv[1])
+count = int(sys.argv[1])
+ready = time.perf_counter()
 for n in range(count):
     x = np.array(rows[n : n + 1])
     with torch.no_grad():
@@ -53,7 +57,8 @@ def runner(level):
     options.graph_optimization_level = level
     options.intra_op_num_threads = {threads}
     return OnnxrtRunner(lambda: ort.InferenceSession("resnet18.onnx", options))
-levels, rows = ort.GraphOptimizationLevel, np.load("images.npy", mmap_mode="r")
+levels = ort.GraphOptimizationLevel
+rows = np.load("images.npy", mmap_mode="r")
 class Rows:
     def __iter__(self):
         return ({{"x": np.array(rows[n : n + 1])}} for n in range(len(rows)))
@@ -75,7 +80,7 @@ def _compare(*arguments: object) -> float:
 
 
 def _exported(model: torch.nn.Module, name: str) -> str:
-    """With the exporter's optimizer on, which is the form that ONNX Runtime is fastest on."""
+    """Export a model with the exporter's optimizer on, since ONNX Runtime is fastest on that form."""
     torch.onnx.export(model, (torch.from_numpy(photographs(1)[0]),), name, input_names=["x"], verbose=False)
     return name
 
@@ -95,7 +100,8 @@ def _ratio(model: object, data: object, ours: str, theirs: str) -> float:
 def latency() -> None:
     import torchvision
 
-    mobilenet, sentence = torchvision.models.mobilenet_v2().train(), minilm(length=128)
+    sentence = minilm(length=128)
+    mobilenet = torchvision.models.mobilenet_v2().train()
     for layer in mobilenet.modules():
         layer.momentum = None
     mobilenet(torch.from_numpy(np.concatenate(photographs(4))))
@@ -133,8 +139,9 @@ def polygraphy() -> None:
 
 
 def offload() -> None:
-    """In this process, in turns."""
-    x, graph = {"x": photographs(1)[0]}, storage.load(Path(_exported(resnet(18), "resnet18.onnx")))
+    """Time a wholly offloaded model and OpenVINO alone, alternately in this process."""
+    x = {"x": photographs(1)[0]}
+    graph = storage.load(Path(_exported(resnet(18), "resnet18.onnx")))
     backend = make_backend(parse_spec("openvino:require-full"))
     assert isinstance(backend, Offload)
     prepared = prepare(backend, finish(graph, lambda _: Origin()), {"x": x["x"].shape}).whole()

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from sklearn import datasets
 from torch import nn
 
-from convcheck import registry
 from convcheck.plugins import LoadOptions, Source
+from convcheck.sources.identify import frontends
 from convcheck.tensors import Array, Tensors
 
 SAMPLES = 4
@@ -31,7 +31,7 @@ class Subject:
     samples: list[Tensors]
 
     def source(self) -> Source:
-        frontend = next(frontend for frontend in registry.frontends() if frontend.recognises(self.model))
+        frontend = next(frontend for frontend in frontends() if frontend.recognises(self.model))
         return frontend.load(self.model, LoadOptions())
 
 

@@ -64,8 +64,8 @@ class Study:
             self._error_models[precision] = ErrorModel(maker.make, Rules(), precision)
         judge = Judge(self._error_models[precision])
         for case, got in zip(self.cases, outputs, strict=True):
-            judge.take(case, got)
-        judge.settle()
+            judge.add_sample(case, got)
+        judge.finish()
         return conclude(Check("case", "inconclusive"), judge, CheckContext())
 
     def alarms(self, outputs: list[Tensors], check: Check) -> list[str]:

@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `convcheck --help` does not wait for NumPy and ONNX.
-_HOMES = {
+_MODULES = {
     "Check": "results",
     "ConvcheckError": "errors",
     "ConversionError": "errors",
@@ -70,9 +70,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""What one run can keep for the next: folders of files under a key, which is a digest of all that they depend on."""
+"""The cache on disk. An entry is a folder of files, and its key is a digest of all that they depend on."""
 
 import contextlib
 import functools
@@ -16,27 +16,28 @@ from pathlib import Path
 
 import platformdirs
 
-import convcheck
 from convcheck import registry
 from convcheck.errors import UsageError
 
-_SUMS = "sums.json"
+_CHECKSUMS = "sums.json"
+_DRAFT_PREFIX = "draft-"
 _DEFAULT_GB = 10.0
-_BLOCK = 1 << 22
-_ABANDONED_AFTER = 3600.0
-"""Seconds. A draft that is older was left by a run that was killed."""
+_BLOCK_BYTES = 1 << 22
+_ABANDONED_AFTER_SECONDS = 3600.0
+"""The age at which a draft is taken to be left by a run that was killed."""
 
 
 def key_of(*parts: object, libraries: Iterable[str] = ()) -> str:
-    """The parts must have a `repr` that says all. convcheck's own code and its libraries are part of every key."""
-    return hashlib.sha256(repr((parts, _code(), _versions(tuple(libraries)))).encode()).hexdigest()[:40]
+    """Make a key from the parts, convcheck's own code and the libraries' versions. Each part needs a full `repr`."""
+    return hashlib.sha256(repr((parts, _code_stamps(), _versions(tuple(libraries)))).encode()).hexdigest()[:40]
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    """Of their contents; for a folder, also of the names in it."""
+    """Hash the files' contents. For a folder, the names in it count too."""
     digest = hashlib.sha256()
     for path in paths:
-        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+        for file in files:
             with file.open("rb") as opened:
                 digest.update(os.fsencode(file.relative_to(path)) + hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()
@@ -48,48 +49,61 @@ def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
 
 
 @functools.cache
-def _code() -> list[tuple[str, int, int]]:
-    """A checkout that is installed as editable changes without a new version."""
-    plug_ins = {
-        entry.module
-        for group in ("frontends", "backends")
-        for entry in metadata.entry_points(group=f"convcheck.{group}")
-    }
-    folders = {
-        Path(convcheck.__file__).parent,
-        *(registry.folder_of(m) for m in plug_ins if m.startswith("convcheck.")),
-    }
-    files = sorted({file for folder in folders for file in folder.rglob("*.py")})
-    return [(file.name, (facts := file.stat()).st_size, facts.st_mtime_ns) for file in files]
+def _code_stamps() -> list[tuple[str, int, int]]:
+    """List the size and time of each of our source files. An editable install changes without a new version."""
+    folders = {Path(__file__).parent}
+    for group in ("frontends", "backends"):
+        for entry in metadata.entry_points(group=f"convcheck.{group}"):
+            if entry.module.startswith("convcheck."):
+                folders.add(registry.folder_of(entry.module))
+    stamps = []
+    for file in sorted({file for folder in folders for file in folder.rglob("*.py")}):
+        stat = file.stat()
+        stamps.append((file.name, stat.st_size, stat.st_mtime_ns))
+    return stamps
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Runs can share one: an entry appears and goes by a rename. Trouble with its disk only ever costs time."""
+    """A folder of entries, which concurrent runs can share: an entry appears and disappears by a rename.
+
+    A disk error only ever costs time.
+    """
 
     root: Path | None
-    most_bytes: int = 0
+    """None if the cache is switched off."""
+    max_bytes: int = 0
 
     @classmethod
-    def of(cls, is_wanted: bool) -> "Cache":
-        size = os.environ.get("CONVCHECK_CACHE_GB", _DEFAULT_GB)
+    def from_environment(cls, is_enabled: bool) -> "Cache":
+        gigabytes = os.environ.get("CONVCHECK_CACHE_GB", _DEFAULT_GB)
         try:
-            most = int(float(size) * 1e9)
+            max_bytes = int(float(gigabytes) * 1e9)
         except (ValueError, OverflowError):
-            raise UsageError(f"CONVCHECK_CACHE_GB cannot be {size!r}. Give a number of gigabytes.") from None
+            raise UsageError(f"CONVCHECK_CACHE_GB cannot be {gigabytes!r}. Give a number of gigabytes.") from None
+        if not is_enabled or max_bytes <= 0:
+            return cls(None, max_bytes)
         root = Path(os.environ.get("CONVCHECK_CACHE") or platformdirs.user_cache_dir("convcheck"))
-        return cls(root.absolute() / "entries" if is_wanted and most > 0 else None, most)
+        return cls(root.absolute() / "entries", max_bytes)
+
+    @property
+    def is_enabled(self) -> bool:
+        return self.root is not None
 
     def fetch(self, key: str, folder: Path) -> bool:
-        """Put the entry's files into `folder`, where they stay whatever other runs do. A damaged entry is removed."""
-        if self.root is None or not (entry := self.root / key).is_dir():
+        """Copy an entry's files into `folder`. Return False if there is none, or if it was damaged and is removed."""
+        if self.root is None:
+            return False
+        entry = self.root / key
+        if not entry.is_dir():
             return False
         try:
-            sums = dict(json.loads((entry / _SUMS).read_text()))
-            if sums.keys() != {str(file.relative_to(entry)) for file in entry.rglob("*") if file.is_file()} - {_SUMS}:
+            checksums = dict(json.loads((entry / _CHECKSUMS).read_text()))
+            present = {str(file.relative_to(entry)) for file in entry.rglob("*") if file.is_file()}
+            if checksums.keys() != present - {_CHECKSUMS}:
                 raise ValueError
-            for name, expected in sums.items():
-                _place(entry / name, folder / name)
+            for name, expected in checksums.items():
+                _copy(entry / name, folder / name)
                 if _checksum(folder / name) != expected:
                     raise ValueError
             os.utime(entry)
@@ -99,44 +113,55 @@ class Cache:
         return True
 
     def store(self, key: str, files: Iterable[Path], root: Path | None = None) -> None:
-        """Under their paths in `root`, or else under their names."""
-        files = list(files)
-        names = {file: str(file.relative_to(root or file.parent)) for file in files}
-        if self.root is None or (size := sum(file.stat().st_size for file in files)) > self.most_bytes:
+        """Add an entry. Its files keep their paths relative to `root`, or without one only their names."""
+        if self.root is None:
             return
-        draft = self.root / f"draft-{uuid.uuid4().hex}"
+        names = {file: str(file.relative_to(root or file.parent)) for file in files}
+        size = sum(file.stat().st_size for file in names)
+        if size > self.max_bytes:
+            return
+        draft = self.root / _draft_name()
         with contextlib.suppress(OSError):
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_room(size)
             draft.mkdir()
-            for file in files:
-                _place(file, draft / names[file])
-            (draft / _SUMS).write_text(json.dumps({names[file]: _checksum(file) for file in files}))
-            draft.rename(self.root / key)  # It fails if another run has been quicker.
+            for file, name in names.items():
+                _copy(file, draft / name)
+            (draft / _CHECKSUMS).write_text(json.dumps({name: _checksum(file) for file, name in names.items()}))
+            draft.rename(self.root / key)  # This fails if another run has stored the key first.
         shutil.rmtree(draft, ignore_errors=True)
 
-    def _make_room(self, size: int) -> None:
-        """Those that were used longest ago go first."""
+    def _make_room(self, needed: int) -> None:
+        """Evict abandoned drafts, and the least recently used entries until `needed` more bytes fit."""
         entries = sorted(self._entries())
-        total = size + sum(own for _, own, _ in entries)
-        for used, own, entry in entries:
-            is_draft = entry.name.startswith("draft-")
-            if time.time() - used > _ABANDONED_AFTER if is_draft else total > self.most_bytes:
+        total = needed + sum(size for _, size, _ in entries)
+        for last_used, size, entry in entries:
+            if entry.name.startswith(_DRAFT_PREFIX):
+                should_evict = time.time() - last_used > _ABANDONED_AFTER_SECONDS
+            else:
+                should_evict = total > self.max_bytes
+            if should_evict:
                 self._remove(entry)
-                total -= own
+                total -= size
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
-        for entry in self.root.iterdir() if self.root else ():
+        """Yield each entry's time of last use, its size and its path."""
+        assert self.root is not None
+        for entry in self.root.iterdir():
             with contextlib.suppress(OSError):
                 yield entry.stat().st_mtime, sum(file.stat().st_size for file in entry.rglob("*")), entry
 
     def _remove(self, entry: Path) -> None:
         with contextlib.suppress(OSError):
-            shutil.rmtree(entry.rename(entry.with_name(f"draft-{uuid.uuid4().hex}")))
+            shutil.rmtree(entry.rename(entry.with_name(_draft_name())))
 
 
-def _place(file: Path, copy: Path) -> None:
-    """A copy, not a link: a later write to either must not reach the other."""
+def _draft_name() -> str:
+    return f"{_DRAFT_PREFIX}{uuid.uuid4().hex}"
+
+
+def _copy(file: Path, copy: Path) -> None:
+    """Copy a file. A link would let a later write to either one reach the other."""
     copy.parent.mkdir(exist_ok=True)
     copy.unlink(missing_ok=True)
     shutil.copyfile(file, copy)
@@ -145,6 +170,6 @@ def _place(file: Path, copy: Path) -> None:
 def _checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
+        while block := file.read(_BLOCK_BYTES):
             total = zlib.crc32(block, total)
     return total

@@ -16,12 +16,14 @@ _S = TypeVar("_S", bound="_Section")
 
 
 def _share(value: Any) -> Any:
-    """`0.01` or `"1%"`."""
-    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+    """Read `"1%"` as 0.01, and leave other values to pydantic."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    return value
 
 
 def _items(value: Any) -> Any:
-    """A list, one item, or a flag's `256x320` or `0.5,0.5,0.5`."""
+    """Make a list of a single item, or of a flag's `256x320` or `0.5,0.5,0.5`."""
     if isinstance(value, str):
         return re.split(r"\s*[,x×]\s*|\s+", value.strip())
     return value if isinstance(value, list | tuple) else [value]
@@ -33,7 +35,7 @@ Size = Annotated[
     tuple[Annotated[int, Field(gt=0, le=16384)], ...], Field(min_length=1, max_length=2), BeforeValidator(_items)
 ]
 Means = Annotated[tuple[pydantic.FiniteFloat, ...], Field(min_length=1), BeforeValidator(_items)]
-Spreads = Annotated[
+Deviations = Annotated[
     tuple[Annotated[pydantic.FiniteFloat, Field(gt=0)], ...], Field(min_length=1), BeforeValidator(_items)
 ]
 
@@ -59,7 +61,7 @@ class Images(_Section):
     resize: Size | None = None
     crop: Size | None = None
     mean: Means | None = None
-    std: Spreads | None = None
+    std: Deviations | None = None
     channels: Literal["rgb", "bgr", "grey", "gray"] | None = None
     layout: Literal["nchw", "nhwc"] | None = None
     labels: Path | None = None
@@ -70,78 +72,92 @@ class Config(Bounds):
     map: dict[str, str] = {}
     outputs: dict[str, Bounds] = {}
     targets: dict[str, dict[str, Any]] = {}
-    """TVM targets, under the names that `target=` can then take."""
+    """TVM targets, each under a name for the SPEC option `target=`."""
     task: TaskLimits = TaskLimits()
     images: Images = Images()
 
 
 def read_config(path: Path) -> Config:
-    if not (path.is_file() and not path.stat().st_size):  # An empty config is a valid one.
+    is_empty = path.is_file() and path.stat().st_size == 0
+    if not is_empty:  # An empty config is a valid one.
         require_readable(path, "config")
     text = read_text(path, "config")
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        place = f" (line {len(text.splitlines())})" * ("line" not in str(error))
-        raise UsageError(
-            f"{path} is not valid TOML: {error}{place}. Write key = value, or start a remark with #."
-        ) from error
+    document = parse_toml(text, path)
     if isinstance(document.get("outputs"), dict):
-        document["outputs"] = _by_output(document["outputs"])
+        document["outputs"] = _flatten_outputs(document["outputs"])
     try:
         config = Config.model_validate(document)
     except pydantic.ValidationError as error:
-        keys, rule = _first_fault(error)
-        raise UsageError(f"{path}, line {line_of(keys, text)}: '{'.'.join(keys)}' {rule}.") from error
-    labels = config.images.labels
-    return config.model_copy(update={"images": override(config.images, {"labels": labels and path.parent / labels})})
+        keys, problem = _first_problem(error)
+        raise UsageError(f"{path}, line {line_of(keys, text)}: '{'.'.join(keys)}' {problem}.") from error
+    if config.images.labels is None:
+        return config
+    images = override(config.images, {"labels": path.parent / config.images.labels})
+    return config.model_copy(update={"images": images})
 
 
-def override(section: _S, flags: Mapping[str, Any]) -> _S:
-    """The section with what the command line or the caller gave in the place of its own values."""
-    given = {key: value for key, value in flags.items() if value is not None}
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    """Parse a config or suite file. A syntax error becomes a `UsageError` that names its line."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        problem = str(error)
+        if "line" not in problem:  # tomllib names no line for an error at the end of the document.
+            problem += f" (line {len(text.splitlines())})"
+        raise UsageError(
+            f"{path} is not valid TOML: {problem}. Write key = value, or start a comment with #."
+        ) from error
+
+
+def override(section: _S, arguments: Mapping[str, Any]) -> _S:
+    """Replace a section's values with the caller's arguments, where those are not None."""
+    given = {key: value for key, value in arguments.items() if value is not None}
     try:
         return section.model_validate(section.model_dump(exclude_none=True) | given)
     except pydantic.ValidationError as error:
-        keys, rule = _first_fault(error)
+        keys, problem = _first_problem(error)
         flag = "preprocess" if keys[0] == "preset" else keys[0].replace("_", "-")
-        raise UsageError(f"--{flag} {rule}.") from error
+        raise UsageError(f"--{flag} {problem}.") from error
 
 
-def _by_output(tables: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads `[outputs.aux.0]` as one table inside another."""
+def _flatten_outputs(tables: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Key each table by its output's dotted name. TOML reads `[outputs.aux.0]` as one table inside another."""
     flat: dict[str, Any] = {}
     for name, table in tables.items():
-        inner = (
-            {key: value for key, value in table.items() if isinstance(value, dict)} if isinstance(table, dict) else {}
-        )
-        flat |= _by_output(inner, f"{prefix}{name}.")
-        if not inner or len(inner) < len(table):
-            flat[prefix + name] = {key: value for key, value in table.items() if key not in inner} if inner else table
+        if not isinstance(table, dict):  # Validation will refuse it.
+            flat[prefix + name] = table
+            continue
+        nested = {key: value for key, value in table.items() if isinstance(value, dict)}
+        settings = {key: value for key, value in table.items() if key not in nested}
+        flat |= _flatten_outputs(nested, f"{prefix}{name}.")
+        if settings or not nested:
+            flat[prefix + name] = settings
     return flat
 
 
-def _first_fault(error: pydantic.ValidationError) -> tuple[list[str], str]:
-    fault = error.errors()[0]
-    keys = [part for part in fault["loc"] if isinstance(part, str)]
-    if fault["type"] == "extra_forbidden":
-        section: type[_Section] = {"task": TaskLimits, "images": Images, "outputs": Bounds}.get(keys[0], Config)  # type: ignore[assignment]
-        return keys, f"is not a setting. These are: {', '.join(section.model_fields)}"
-    hint = ", as in 0.01 or 1%" if keys[-1] in TaskLimits.model_fields else ""
-    return keys, f"cannot be {fault['input']!r}. {fault['msg'].replace('Input', 'It', 1)}{hint}"
+def _first_problem(error: pydantic.ValidationError) -> tuple[list[str], str]:
+    """Describe the first validation error: the keys that lead to it, and what is wrong there."""
+    first = error.errors()[0]
+    keys = [part for part in first["loc"] if isinstance(part, str)]
+    if first["type"] == "extra_forbidden":
+        sections: dict[str, type[_Section]] = {"task": TaskLimits, "images": Images, "outputs": Bounds}
+        known = sections.get(keys[0], Config).model_fields
+        return keys, f"is not a setting. These are: {', '.join(known)}"
+    example = ", as in 0.01 or 1%" if keys[-1] in TaskLimits.model_fields else ""
+    return keys, f"cannot be {first['input']!r}. {first['msg'].replace('Input', 'It', 1)}{example}"
 
 
-def line_of(keys: list[str], text: str, skipped: int = 0) -> int:
-    """Each key is looked for from the line of the one before it, after `skipped` tables of an array."""
+def line_of(keys: list[str], text: str, entry: int = 0) -> int:
+    """Find the line number of a nested key in TOML text. `entry` counts the `[[tables]]` to skip first."""
     lines = text.splitlines()
-    at = (
-        [n for n, line in enumerate(lines) if line.lstrip().startswith("[[")][: skipped + 1][-1]
-        if skipped and "[[" in text
-        else 0
-    )
+    position = 0
+    headers = [number for number, line in enumerate(lines) if line.lstrip().startswith("[[")]
+    if entry and headers:
+        position = headers[min(entry, len(headers) - 1)]
     for key in keys:
-        found = (
-            n for n in range(at, len(lines)) if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", lines[n].partition("#")[0])
-        )
-        at = next(found, at)
-    return at + 1
+        word = re.compile(rf"(?<!\w){re.escape(key)}(?!\w)")
+        for number in range(position, len(lines)):
+            if word.search(lines[number].partition("#")[0]):
+                position = number
+                break
+    return position + 1

@@ -19,8 +19,12 @@ class UsageError(ConvcheckError, ValueError):
     """Bad usage or input. The message names the cause and the remedy."""
 
 
+class CannotResume(UsageError):
+    """The checkpoint is damaged, or belongs to another run. Starting from the first sample would work."""
+
+
 class ConversionError(ConvcheckError, AssertionError):
-    """What `convert` wrote did not pass. `report` says why."""
+    """The model that `convert` wrote did not pass. `report` says why."""
 
     def __init__(self, report: "Report") -> None:
         super().__init__(f"{report.headline}\n{report}")
@@ -28,7 +32,7 @@ class ConversionError(ConvcheckError, AssertionError):
 
 
 class CheckStopped(ConvcheckError):
-    """Ends one check with `status`, and leaves the others running."""
+    """An error that ends one check with `status`, and leaves the others running."""
 
     status: ClassVar[Status]
 
@@ -62,29 +66,31 @@ class Failed(CheckStopped):
 
 
 def brief(error: BaseException, limit: int = 300) -> str:
-    """One line for another library's exception, whose text can run to pages."""
+    """Shorten another library's exception, whose text can run to pages, to one line."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
     # TorchScript and TVM put a traceback of their own ahead of the cause.
     line = lines[-1] if "Traceback" in text else lines[0]
     if not isinstance(error, ConvcheckError) and not re.match(r"[\w.]*Error:", line):
         line = f"{type(error).__name__}: {line}".removesuffix(": ")
-    return (line if len(line) <= limit else line[: limit - 1] + "…").rstrip(".")
+    if len(line) > limit:
+        line = line[: limit - 1] + "…"
+    return line.rstrip(".")
 
 
 def listing(items: Iterable[str], limit: int = 8) -> str:
-    """`a, b and 3 more`."""
+    """Join at most `limit` items, as in `a, b and 3 more`."""
     items = list(items)
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 node`, `2 nodes`."""
+    """Write a number with its noun, as in `1 node` and `2 nodes`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    """Offer the choice nearest to a misspelt word, as a sentence with a leading space. Empty if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{near[0]}'?" if near else ""

@@ -14,17 +14,19 @@ from convcheck.tensors import Tensors
 
 @functools.cache
 def first() -> Backend:
+    """Get the backend in the role `evaluator`."""
     evaluator: Backend = registry.role("evaluator")()
     return evaluator
 
 
 def build_second(graph: Graph) -> tuple[str, Build]:
-    """Also gives the name of the backend that built it."""
+    """Build a graph on the backend in the role `second-evaluator`. Return that backend's name too."""
     evaluator: Backend = registry.role("second-evaluator")()
     return registry.backend_in_role("second-evaluator"), evaluator.build(lower(graph, evaluator.lacks).whole())
 
 
 def build_plain(graph: Graph) -> Build:
+    """Build a graph on the first evaluator, or on the second if the first refuses it."""
     try:
         return first().build(graph)
     except Unsupported as refusal:
@@ -36,15 +38,16 @@ def build_plain(graph: Graph) -> Build:
 
 
 def evaluate_constants(graph: Graph) -> Tensors:
+    """Run a graph that has no inputs, for constant folding."""
     try:
         return build_plain(graph).run({})
-    except Exception as error:  # Whoever builds the unfolded node will report it.
+    except Exception as error:  # The node then stays unfolded, and the backend reports the error.
         raise Unsupported(str(error)) from error
 
 
 @dataclass(frozen=True)
 class PlainEvaluation(Backend):
-    """The `graph` check: the translation and the passes that all backends inherit, and nothing else."""
+    """The backend of the `graph` check, which tests only the translation and the passes that all backends share."""
 
     needs_fixed_shapes: ClassVar[bool] = True
 

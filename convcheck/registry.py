@@ -6,13 +6,9 @@ import platform
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from convcheck.errors import ConvcheckError
-
-if TYPE_CHECKING:
-    from convcheck.plugins import Frontend
-
 
 _CORE_LIBRARIES = ("convcheck", "numpy", "onnx", "onnx-ir", "onnxruntime", "torch")
 
@@ -25,17 +21,17 @@ def backend_class(name: str) -> Any:
     return _load("backends", name)
 
 
-def frontends() -> list["Frontend"]:
-    return [entry.load()() for entry in sorted(_group("frontends"), key=lambda entry: entry.name)]
+def frontend_classes() -> list[Any]:
+    return [entry.load() for entry in sorted(_group("frontends"), key=lambda entry: entry.name)]
 
 
 def role(name: str) -> Any:
-    """The class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
+    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
     return _load("roles", name)
 
 
 def backend_in_role(name: str) -> str:
-    """The name of the backend whose package fills a role."""
+    """Find the name of the backend whose package fills a role."""
     module = _group("roles")[name].module
     return next((entry.name for entry in _group("backends") if entry.module == module), module)
 
@@ -51,7 +47,7 @@ def renderer(name: str) -> Callable[[Any], str]:
 
 
 def versions(distributions: Iterable[str]) -> dict[str, str]:
-    """Of those that are installed."""
+    """Look up the versions of those distributions that are installed."""
     found: dict[str, str] = {}
     for name in distributions:
         for distribution in metadata.distributions(name=name):
@@ -60,7 +56,7 @@ def versions(distributions: Iterable[str]) -> dict[str, str]:
 
 
 def run_versions(distributions: Iterable[str]) -> dict[str, str]:
-    """Those that every run depends on, and these."""
+    """Look up the versions of Python, of the libraries that every run uses, and of `distributions`."""
     return {"python": platform.python_version(), **versions([*_CORE_LIBRARIES, *distributions])}
 
 

@@ -1,4 +1,4 @@
-"""`file.py:name`. Naming a Python file is consent to run it."""
+"""Loading and calling `file.py:name`. Naming a Python file is consent to run it."""
 
 import importlib.util
 import re
@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from convcheck.errors import UsageError, brief, listing
@@ -13,38 +14,55 @@ from convcheck.files import require_readable
 
 
 def split_reference(text: str) -> tuple[Path, str] | None:
+    """Split `file.py:name` into its path and name. Return None for any other text."""
     match = re.fullmatch(r"(.+\.py):(\w+)", text)
     return (Path(match[1]), match[2]) if match else None
 
 
+def file_of(text: str) -> Path:
+    """Get the path in a text that is either a path or `file.py:name`."""
+    reference = split_reference(text)
+    return reference[0] if reference else Path(text)
+
+
 def load_object(path: Path, name: str) -> Any:
+    """Import a user's file, and return the function or class `name` from it."""
     require_readable(path, "the file")
+    module = _import_file(path)
+    if not callable(getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise UsageError(f"{path} defines no function or class '{name}'. It has: {listing(defined) or 'none'}.")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
     file = path.resolve()
-    loaded = sys.modules.get(file.stem)
-    if loaded is None or getattr(loaded, "__file__", None) != str(file):
-        # Under its own name where that is free, so that its siblings and pickles can import it too.
-        module_name = file.stem if loaded is None and file.stem.isidentifier() else f"_user_{abs(hash(file))}"
-        spec = importlib.util.spec_from_file_location(module_name, file)
-        assert spec is not None and spec.loader is not None
-        loaded = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
-        try:
-            call_user_code(lambda: spec.loader.exec_module(loaded), path)  # type: ignore[union-attr]
-        except UsageError:
-            del sys.modules[module_name]
-            raise
-    if not callable(getattr(loaded, name, None)):
-        own = [key for key, value in vars(loaded).items() if getattr(value, "__module__", "") == loaded.__name__]
-        raise UsageError(f"{path} defines no function or class '{name}'. It has: {listing(own) or 'none'}.")
-    return getattr(loaded, name)
+    existing = sys.modules.get(file.stem)
+    if existing is not None and getattr(existing, "__file__", None) == str(file):
+        return existing
+    # Under its own name, the files beside it and pickles can import it too.
+    is_name_free = existing is None and file.stem.isidentifier()
+    name = file.stem if is_name_free else f"_user_{abs(hash(file))}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    loader = spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    try:
+        call_user_code(lambda: loader.exec_module(module), path)
+    except UsageError:
+        del sys.modules[name]
+        raise
+    return module
 
 
 def call_user_code(function: Callable[[], Any], path: Path) -> Any:
-    """An exception becomes a line that points into the user's file."""
+    """Call `function`, and turn an exception into a `UsageError` that names the line in the user's file."""
     try:
         return function()
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
         place = f"{path}:{frames[-1].lineno}" if frames else str(path)
-        raise UsageError(f"{place} raised {brief(error)}. Mend it and run again.") from error
+        raise UsageError(f"{place} raised {brief(error)}. Fix it and run again.") from error

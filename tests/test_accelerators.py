@@ -89,3 +89,16 @@ def test_the_conformance_kit_prints_a_support_table(cli):
     rows = {line.split()[0]: line.split()[1:4] for line in outcome.out.splitlines() if line}
     assert outcome.status == 1
     assert (rows["LeakyRelu"][:2], rows["Relu"][1], rows["Tanh"][:2]) == (["1", "2"], "0", ["0", "0"])
+
+
+def test_a_region_holds_only_its_own_nodes_even_if_one_name_extends_another(cli):
+    model = graphs.model("(float[4, 8] x) => (y) { a = Add(x, x)  b = Tanh(a)  y = LeakyRelu <alpha = 0.3> (b) }")
+    for node, name in zip(model.graph.node, ["block/activation", "middle", "block"], strict=True):
+        node.name = name
+    spec = f"{TOY}:keep-off=Tanh"
+    check = cli("compare", graphs.saved(model, "m.onnx"), "--backends", spec, "--samples", 2).checks[spec]
+    assert [(region["nodes"], region["status"]) for region in check["regions"]] == [
+        (["block/activation"], "pass"),
+        (["block"], "fail"),
+    ]
+    assert [(culprit["nodes"], culprit["region"]) for culprit in check["culprits"]] == [(["block"], 1)]

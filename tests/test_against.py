@@ -39,7 +39,7 @@ def test_a_channels_last_port(cli):
         a = Transpose<perm = [0, 3, 1, 2]>(image)  b = Conv(a, w)  map = Transpose<perm = [0, 2, 3, 1]>(b) }"""
     outcome = cli("compare", "m", "--against", graphs.saved(graphs.model(text, w=(4, 3, 3, 3)), "port.onnx"))
     assert outcome.status == 0, outcome
-    assert "it is channels-last" in outcome.out
+    assert "the port is channels-last" in outcome.out
 
 
 def test_a_port_that_drops_an_output_fails(cli):
@@ -72,4 +72,4 @@ def test_a_port_without_shapes_shows_its_layout_by_running(rank, layout):
             raise Crashed(str(error)) from error
 
     np.testing.assert_array_equal(pairing.run(run, {"x": x}, {"y": source(x)})["y"], source(x))
-    assert pairing.notes[0].startswith(f"it is {layout}")
+    assert pairing.notes[0].startswith(f"the port is {layout}")

@@ -1,19 +1,34 @@
 """The import rules, and what depends on them."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import convcheck
+from convcheck.engine.candidate import Candidate
+from convcheck.locate.strategies import LOCATORS
 from support import graphs
 
 ROOT = Path(__file__).parent.parent
 PLUG_INS = ("frontends", "backends", "reports")
 FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras", "tvm", "tvm_ffi", "onnxruntime", "tensorrt", "onnxscript"}
+
+# The modules and folders of the core. Each may import only those that come before it.
+LAYERS = (
+    *("defaults", "progress", "errors", "tensors", "text", "files", "config", "registry", "cache", "user_code"),
+    *("results", "stored", "graph", "plugins", "codegen", "evaluators", "workers", "timing", "data", "build"),
+    *("judge", "sources", "engine", "locate", "cluster", "kit", "commands", "cli"),
+)
+SIBLINGS = {"locate", "cluster", "kit"}
+"""These share a layer, and do not import one another."""
+FOR_TYPE_CHECKING_ONLY = {("errors", "results")}
+MAX_FILES_IN_A_FOLDER = 20
 
 
 def imports(folder):
@@ -37,6 +52,57 @@ def test_the_core_imports_no_framework_and_no_plug_in():
     found = list(imports("convcheck"))
     assert len(found) > 100
     assert [(f, m) for f, m, _ in found if m.split(".")[0] in FRAMEWORKS or names_a_plug_in(m)] == []
+
+
+def layer_of(file):
+    return file.relative_to(ROOT).parts[1].removesuffix(".py")
+
+
+def test_every_part_of_the_core_has_a_layer():
+    assert {layer_of(file) for file in (ROOT / "convcheck").rglob("*.py")} == {*LAYERS, "__init__", "__main__"}
+
+
+def test_the_core_imports_only_from_lower_layers():
+    violations = []
+    for file, module, _ in imports("convcheck"):
+        package, _, rest = module.partition(".")
+        importer = layer_of(file)
+        imported = rest.partition(".")[0]
+        if package != "convcheck" or importer not in LAYERS or imported == importer:
+            continue
+        if imported not in LAYERS:  # The public functions, which `convcheck` loads on first use.
+            is_allowed = importer == "cli"
+        elif {importer, imported} <= SIBLINGS:
+            is_allowed = False
+        else:
+            is_allowed = LAYERS.index(imported) < LAYERS.index(importer)
+        if not is_allowed and (importer, imported) not in FOR_TYPE_CHECKING_ONLY:
+            violations.append(f"{file.relative_to(ROOT)} imports {module}")
+    assert violations == []
+
+
+def test_no_folder_is_crowded():
+    files = [file for top in ("convcheck", *PLUG_INS) for file in (ROOT / top).rglob("*.py")]
+    counts = Counter(str(file.parent.relative_to(ROOT)) for file in files)
+    assert {folder: count for folder, count in counts.items() if count > MAX_FILES_IN_A_FOLDER} == {}
+
+
+def test_every_kind_of_candidate_has_its_own_search():
+    def kinds(base):
+        for kind in base.__subclasses__():
+            yield kind
+            yield from kinds(kind)
+
+    assert set(LOCATORS) == set(kinds(Candidate))
+
+
+def test_the_architecture_page_names_only_things_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    source = "\n".join(file.read_text() for top in ("convcheck", *PLUG_INS) for file in (ROOT / top).rglob("*.py"))
+    defined = set(re.findall(r"^\s*(?:class|def) (\w+)", source, re.MULTILINE))
+    named = re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?|[a-z]+_\w+)`", page)
+    assert len(named) > 40
+    assert {part for name in named for part in name.split(".")} - defined - set(LAYERS) == set()
 
 
 @pytest.mark.parametrize("folder", PLUG_INS)

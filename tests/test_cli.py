@@ -163,7 +163,7 @@ def test_data_that_the_model_refuses_is_bad_input(cli):
 
 
 def test_a_fault_of_our_own_exits_4(cli, monkeypatch):
-    monkeypatch.setattr("convcheck.engine.checks.line_up", lambda *_: 1 / 0)
+    monkeypatch.setattr("convcheck.commands.job.backend_checks", lambda *_: 1 / 0)
     outcome = cli("compare", "m.onnx")
     assert outcome.status == 4
     assert "fault in convcheck itself" in outcome.err

@@ -68,7 +68,7 @@ def test_a_lowered_operator_computes_the_same(operator):
 def test_relax_runs_what_its_importer_lacks_and_says_so(operator):
     graph, inputs = made(operator), {"x": normal(4, 2, 3)}
     build = build_here("relax", graph, inputs)
-    assert f"lowered to simpler operators, which it has: 1 node ({operator})" in build.notes
+    assert f"lowered to simpler operators that the backend has: 1 node ({operator})" in build.notes
     np.testing.assert_allclose(build.run(inputs)["y"], plain(graph, inputs)["y"], atol=2e-6)
 
 

@@ -134,5 +134,5 @@ def test_a_value_on_the_edge_of_a_step_may_flip_and_no_other():
 def test_an_operator_that_a_backend_has_only_in_float32_is_computed_so_with_a_note():
     graph, x = graphs.graph("(float[8] x) => (y) { y = Elu(x) }"), {"x": normal(8)}
     build = build_here("relax:precision=fp16", graph, x)
-    assert "it lacks these in fp16, so they compute in float32 and round: 1 node (Elu)" in build.notes
+    assert "the backend lacks these in fp16, so they compute in float32 and round: 1 node (Elu)" in build.notes
     np.testing.assert_allclose(build.run(x)["y"], plain(graph, x)["y"], rtol=2e-3)

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 import convcheck
 from convcheck import files
-from convcheck.commands.suite import _read
+from convcheck.commands.suite_file import read_suite
 from convcheck.config import read_config
 from convcheck.data.batching import Batching
 from convcheck.data.fitting import Fitter
@@ -89,7 +89,7 @@ READERS = {
     ),
     "suite": lambda: (
         write("s.toml", 'samples = 2\n[[models]]\nmodel = "m.pt"\nbackends = ["relax"]\n'),
-        lambda p: list(_read(p)),
+        lambda p: list(read_suite(p)),
     ),
     "plan": lambda: (write("plan.json", (STORED / "plan-1" / "plan.json").read_bytes()), read_plan),
     "report": lambda: (write("report.json", (STORED / "report-1" / "report.json").read_bytes()), render),

@@ -54,6 +54,14 @@ def test_it_goes_on_after_a_failure_and_resumes(cli):
     assert [now == then for now, then in zip(stamps(), before, strict=True)] == [True, False]
 
 
+def test_a_model_whose_checkpoint_cannot_be_resumed_starts_again(cli):
+    path = write('[[models]]\nname = "m"\nmodel = "m.onnx"\nbackends = "onnxruntime"\nsamples = 2\natol = 1e-4\n')
+    Path("convcheck-out/m").mkdir(parents=True)
+    Path("convcheck-out/m/convcheck.resume").write_bytes(b"damaged")
+    assert cli("suite", path, "--resume").status == 0
+    assert [file.name for file in Path("convcheck-out").glob("*/*.resume")] == []
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

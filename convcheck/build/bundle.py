@@ -12,12 +12,13 @@ from convcheck import evaluators, registry
 from convcheck.errors import UsageError
 from convcheck.files import inside, read_model, require_readable
 from convcheck.graph import storage
-from convcheck.graph.model import Graph, input_specs, name_of, output_specs
+from convcheck.graph.model import input_specs, name_of, output_specs
 from convcheck.graph.partition import Partition
 from convcheck.plugins import Accelerator, Host, RegionCall, Runner
 from convcheck.tensors import TensorSpec
 
-MANIFEST, REGIONS = "manifest.json", "regions"
+MANIFEST = "manifest.json"
+REGIONS = "regions"
 
 
 class _Region(pydantic.BaseModel):
@@ -40,35 +41,38 @@ class _Manifest(pydantic.BaseModel):
 
 def write_bundle(
     split: Partition,
-    name: str,
+    accelerator_name: str,
     accelerator: Accelerator | None,
     host: Host,
     folder: Path,
-    naming: Callable[[str], AbstractContextManager[None]],
+    naming_region: Callable[[str], AbstractContextManager[None]],
 ) -> tuple[str, ...]:
-    """Without `accelerator` the regions get no engines. Gives the host's notes."""
+    """Write a bundle, and return the host's notes. Without `accelerator` the regions get no engines.
+
+    Each engine is built inside `naming_region(name)`, which can add that name to an error.
+    """
     (folder / REGIONS).mkdir()
-
-    def region(name: str, part: Graph) -> _Region:
-        storage.export(part, folder / (graph := f"{REGIONS}/{name}.onnx"))
-        engine = f"{REGIONS}/{name}.engine"
-        with naming(name):
-            is_saved = accelerator is not None and accelerator.save_region(part, folder / engine)
+    regions = {}
+    for name, region in split.regions.items():
+        graph_file = f"{REGIONS}/{name}.onnx"
+        engine_file = f"{REGIONS}/{name}.engine"
+        storage.export(region, folder / graph_file)
+        with naming_region(name):
+            has_engine = accelerator is not None and accelerator.save_region(region, folder / engine_file)
         call = split.host.graph.node(name)
-        specs = {spec.name: spec for spec in input_specs(part)}
-        return _Region(
-            graph=graph,
-            engine=engine if is_saved else None,
-            nodes=list(map(name_of, part.graph)),
-            inputs=tuple(specs[name_of(value)] for value in call.inputs if value is not None),
-            outputs=output_specs(part),
+        inputs = {spec.name: spec for spec in input_specs(region)}
+        regions[name] = _Region(
+            graph=graph_file,
+            engine=engine_file if has_engine else None,
+            nodes=list(map(name_of, region.graph)),
+            inputs=tuple(inputs[name_of(value)] for value in call.inputs if value is not None),
+            outputs=output_specs(region),
         )
-
     manifest = _Manifest(
-        accelerator=name,
+        accelerator=accelerator_name,
         inputs=input_specs(split.host),
         outputs=output_specs(split.host),
-        regions={name: region(name, part) for name, part in split.regions.items()},
+        regions=regions,
         on_the_host=split.declined,
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n")
@@ -76,28 +80,36 @@ def write_bundle(
 
 
 def load_bundle(folder: str | os.PathLike[str], *, simulate: bool = False) -> Runner:
-    """What `convert` wrote for an accelerator, as a function from a dict of arrays to a dict of arrays.
+    """Load what `convert` wrote for an accelerator, as a function from a dict of arrays to a dict of arrays.
 
     The folder holds a compiled library, so load only one that you trust. `simulate` runs the regions on the CPU.
     """
     require_readable(Path(folder, MANIFEST), "the manifest")
+    if simulate:
+        return open_bundle(Path(folder), None)
     name = read_model(Path(folder, MANIFEST), _Manifest).accelerator
-    if not simulate and name not in registry.backend_names():
+    if name not in registry.backend_names():
         raise UsageError(f"the accelerator '{name}' of {folder} is not installed. Install it, or pass simulate=True.")
-    return open_bundle(Path(folder), None if simulate else registry.backend_class(name)())
+    return open_bundle(Path(folder), registry.backend_class(name)())
 
 
 def open_bundle(folder: Path, accelerator: Accelerator | None) -> Runner:
+    """Load a bundle with its regions on `accelerator`, or without one on the plain evaluator."""
     manifest = read_model(folder / MANIFEST, _Manifest)
     if accelerator is not None:
         accelerator.require()
-
-    def engine(region: _Region) -> Runner:
-        if accelerator is not None and region.engine is not None:
-            return accelerator.load_region(inside(folder, region.engine))
-        part = storage.load(inside(folder, region.graph))
-        return evaluators.build_plain(part).run if accelerator is None else accelerator.build_region(part)
-
-    calls = {name: RegionCall(r.inputs, r.outputs, engine(r)) for name, r in manifest.regions.items()}
+    calls = {
+        name: RegionCall(region.inputs, region.outputs, _load_region(folder, region, accelerator))
+        for name, region in manifest.regions.items()
+    }
     host: Host = registry.role("host")()
-    return host.load_host(folder, [s.name for s in manifest.inputs], [s.name for s in manifest.outputs], calls)
+    inputs = [spec.name for spec in manifest.inputs]
+    outputs = [spec.name for spec in manifest.outputs]
+    return host.load_host(folder, inputs, outputs, calls)
+
+
+def _load_region(folder: Path, region: _Region, accelerator: Accelerator | None) -> Runner:
+    if accelerator is not None and region.engine is not None:
+        return accelerator.load_region(inside(folder, region.engine))
+    graph = storage.load(inside(folder, region.graph))
+    return evaluators.build_plain(graph).run if accelerator is None else accelerator.build_region(graph)

@@ -1,4 +1,4 @@
-"""Moving what `convert` wrote into the user's folder, without destroying anything of theirs."""
+"""Moving what `convert` wrote into the user's folder, without destroying any of the user's own files."""
 
 import contextlib
 import hashlib
@@ -11,13 +11,16 @@ from convcheck.errors import UsageError
 from convcheck.files import write_whole
 
 _LEDGER = ".convcheck-written.json"
+"""The digests of what earlier conversions wrote into the folder."""
 
 
-def require_room(out: Path, names: Iterable[str], inputs: Iterable[Path]) -> None:
-    """Only what an earlier conversion wrote, and nobody has changed since, may be replaced."""
-    ledger, read = _ledger(out), [path.resolve() for path in inputs]
-    for path in (out / name for name in names):
-        if any(source.is_relative_to(path.resolve()) for source in read):
+def require_replaceable(out: Path, names: Iterable[str], inputs: Iterable[Path]) -> None:
+    """Refuse to replace any of `names` in `out`, unless an earlier conversion wrote it and it is unchanged."""
+    ledger = _read_ledger(out)
+    inputs = [path.resolve() for path in inputs]
+    for name in names:
+        path = out / name
+        if any(source.is_relative_to(path.resolve()) for source in inputs):
             raise UsageError(f"the conversion would replace {path}, which this run reads. Pass another --out.")
         if path.exists() and ledger.get(path.name) != _digest(path):
             raise UsageError(
@@ -26,32 +29,38 @@ def require_room(out: Path, names: Iterable[str], inputs: Iterable[Path]) -> Non
 
 
 def deliver(staged: Path, out: Path, names: Iterable[str]) -> tuple[str, ...]:
-    """Gives the names of the files and folders. Those of `names` that were not written this time are removed."""
+    """Move the contents of `staged` into `out`, and return their names.
+
+    `names` are all that the backend may write. Those that it did not write this time are removed, as stale.
+    """
     written = sorted(staged.iterdir())
-    ledger = _ledger(out) | {path.name: _digest(path) for path in written}
+    ledger = _read_ledger(out) | {path.name: _digest(path) for path in written}
+    drafts = {path.name: out / f".{path.name}.draft" for path in written}
     try:
-        drafts = {path.name: Path(shutil.move(path, _cleared(out / f".{path.name}.draft"))) for path in written}
-        for name in names if written else ():
-            _cleared(out / name)
+        for name, draft in drafts.items():
+            _remove(draft)
+            shutil.move(staged / name, draft)
+        if written:
+            for name in names:
+                _remove(out / name)
         write_whole(out / _LEDGER, json.dumps(ledger, indent=1))
         for name, draft in drafts.items():
             draft.replace(out / name)
     except OSError as error:
         raise UsageError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
     finally:
-        for path in written:
-            _cleared(out / f".{path.name}.draft")
+        for draft in drafts.values():
+            _remove(draft)
     return tuple(drafts)
 
 
-def _cleared(path: Path) -> Path:
+def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
-    return path
 
 
-def _ledger(out: Path) -> dict[str, str]:
+def _read_ledger(out: Path) -> dict[str, str]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads((out / _LEDGER).read_text()))
     return {}
@@ -59,6 +68,7 @@ def _ledger(out: Path) -> dict[str, str]:
 
 def _digest(path: Path) -> str:
     if path.is_dir():
-        return hashlib.sha256(str([(p.name, _digest(p)) for p in sorted(path.iterdir())]).encode()).hexdigest()
+        entries = [(entry.name, _digest(entry)) for entry in sorted(path.iterdir())]
+        return hashlib.sha256(str(entries).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,8 +1,8 @@
-"""An accelerator as a backend: regions on its engines, and the rest in the host module."""
+"""An accelerator as a backend: it runs the regions that it takes, and the host module runs the rest."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,89 +11,111 @@ from convcheck import evaluators, registry
 from convcheck.build import bundle
 from convcheck.errors import Failed, Unsupported, counted, listing
 from convcheck.graph.model import Graph, Node, input_specs, name_of, output_specs, reads, spec_of
-from convcheck.graph.origin import describe, describe_reasons
+from convcheck.graph.origin import describe, describe_reasons, parent_of
 from convcheck.graph.partition import Partition, partition
 from convcheck.graph.plan import is_marked
 from convcheck.graph.work import flops_of
-from convcheck.plugins import Accelerator, Backend, Build, Engine, Host, Profiler, RegionCall, Runner
+from convcheck.plugins import Accelerator, Backend, Build, Engine, Event, Host, Profiler, RegionCall, Runner
 from convcheck.results import Offloading, Region
+from convcheck.tensors import Tensors
 
-_MOST_VERDICTS = 4
+_MAX_PARTITION_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Offload(Backend):
+    """The backend around an `Accelerator`. Its SPEC options are those that all accelerators have."""
+
     accelerator: Accelerator = field(metadata={"option": False})
     name: str = field(metadata={"option": False})
     simulate: bool = False
     require_full: bool = False
     min_size: int = 1
     keep_off: tuple[str, ...] = ()
-    is_narrow: bool = field(default=False, metadata={"option": False})
+    is_low_precision: bool = field(default=False, metadata={"option": False})
     """Whether the engines compute in a lower precision than the graph says."""
 
     needs_fixed_shapes: ClassVar[bool] = True
+    variants: ClassVar[tuple[str, ...]] = ("simulate",)
 
     @functools.cached_property
-    def _host(self) -> Host:
+    def host(self) -> Host:
         host: Host = registry.role("host")()
         return host
 
     @property
-    def _real(self) -> Accelerator | None:
+    def region_engine(self) -> Engine:
+        """What runs the regions: the accelerator, or in a simulation the plain evaluator."""
+        return evaluators.first() if self.simulate else self.accelerator
+
+    @property
+    def _real_accelerator(self) -> Accelerator | None:
         return None if self.simulate else self.accelerator
 
     def library_names(self) -> tuple[str, ...]:
-        return (*(self._real or evaluators.first()).library_names(), *self._host.library_names())
+        return (*self.region_engine.library_names(), *self.host.library_names())
 
     @property
     def newest_opset(self) -> int | None:
         return self.accelerator.newest_opset
 
     def in_precision(self, precision: str) -> Self | None:
-        accelerator = self._real and self.accelerator.in_precision(precision)
-        return None if accelerator is None else replace(self, accelerator=accelerator, is_narrow=True)
+        accelerator = None if self.simulate else self.accelerator.in_precision(precision)
+        if accelerator is None:
+            return None
+        return replace(self, accelerator=accelerator, is_low_precision=True)
 
     def require(self) -> None:
-        if self._real:
+        if not self.simulate:
             self.accelerator.require()
-        self._host.require()
+        self.host.require()
 
     def lacks(self, graph: Graph) -> Mapping[str, str]:
-        if self.require_full:  # What the accelerator declines is then a failure, whatever the host has.
+        if self.require_full:  # A node that the accelerator declines is then a failure, whatever the host has.
             return {}
-        missing = self._host.lacks(graph)
-        declined = self._partition(graph).declined if missing else {}
+        missing = self.host.lacks(graph)
+        if not missing:
+            return {}
+        declined = self._partition(graph).declined
         return {name: f"{declined[name]}, and {reason}" for name, reason in missing.items() if name in declined}
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
         return _summary(graph, self._partition(graph))
 
     def build(self, graph: Graph) -> Build:
-        split = self._split(graph)
-        calls, notes = self._engines(split)
-        host = self._host.build(split.host, calls)
+        split = self._checked_partition(graph)
+        calls, notes = self._build_regions(split)
+        host = self.host.build(split.host, calls)
         return replace(self._described(graph, split, host.run, [*notes, *host.notes]), resident=host.resident)
 
     def profiler(self, graph: Graph) -> Profiler:
-        split = self._split(graph)
-        profile = self._host.profiler(split.host, self._engines(split)[0])
-        nodes = {name: tuple(map(name_of, part.graph)) for name, part in split.regions.items()}
-        return lambda *arguments: [replace(e, nodes=nodes.get(e.name, e.nodes)) for e in profile(*arguments)]
+        split = self._checked_partition(graph)
+        calls, _ = self._build_regions(split)
+        profile_host = self.host.profiler(split.host, calls)
+        nodes = {name: tuple(map(name_of, region.graph)) for name, region in split.regions.items()}
+
+        def profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
+            events = profile_host(inputs, read_counters)
+            return [replace(event, nodes=nodes.get(event.name, event.nodes)) for event in events]
+
+        return profile
 
     def file_names(self) -> tuple[str, ...]:
-        return bundle.MANIFEST, bundle.REGIONS, *self._host.host_files
+        return bundle.MANIFEST, bundle.REGIONS, *self.host.host_files
 
     def write(self, graph: Graph, folder: Path) -> Build:
-        split = self._split(graph)
-        notes = bundle.write_bundle(split, self.name, self._real, self._host, folder, functools.partial(_naming, split))
+        split = self._checked_partition(graph)
+        naming_region = functools.partial(_naming_region, split)
+        notes = bundle.write_bundle(split, self.name, self._real_accelerator, self.host, folder, naming_region)
         return self._described(graph, split, self.open(folder), notes)
 
     def open(self, folder: Path) -> Runner:
-        return bundle.open_bundle(folder, self._real)
+        return bundle.open_bundle(folder, self._real_accelerator)
 
     def cache_key(self) -> object:
-        keys = (self._real and self.accelerator.cache_key(), self._host.cache_key())
+        if self.simulate:
+            return None
+        keys = (self.accelerator.cache_key(), self.host.cache_key())
         return keys if all(keys) else None
 
     def keep(self, graph: Graph, folder: Path) -> Build:
@@ -102,73 +124,82 @@ class Offload(Backend):
     def restore(self, folder: Path) -> Build:
         return Build(self.open(folder))
 
-    def library_at_fault(self, is_in_region: bool) -> Engine | Host:
-        return (self._real or evaluators.first()) if is_in_region else self._host
-
     def _declines(self, node: Node) -> str | None:
-        if is_marked(node, "host") or (self.is_narrow and is_marked(node, "float32")):
+        if is_marked(node, "host") or (self.is_low_precision and is_marked(node, "float32")):
             return "the plan keeps it there"
-        if not {node.op_type, node.name, name_of(node).rpartition("/")[0]}.isdisjoint(self.keep_off):
+        if not {node.op_type, node.name, parent_of(node)}.isdisjoint(self.keep_off):
             return "keep-off names it"
         return self.accelerator.declines(node)
 
     def _partition(self, graph: Graph) -> Partition:
-        """The accelerator's own verdict on each region refines its table, and may leave a region too small."""
+        """Partition by the accelerator's table, and again without the nodes that are then refused in a region."""
         refused: dict[str, str] = {}
 
         def declines(node: Node) -> str | None:
             return refused.get(name_of(node)) or self._declines(node)
 
-        for _ in range(_MOST_VERDICTS):
+        for _ in range(_MAX_PARTITION_ROUNDS):
             split = partition(graph, declines)
-            parts, found = split.regions.values(), dict[str, str]()
-            for part in parts:
-                is_small = len(part.graph) < self.min_size
-                found |= (
-                    dict.fromkeys(map(name_of, part.graph), "its region would be smaller than min-size")
-                    if is_small
-                    else {}
-                )
-                found |= self.accelerator.refuses(part) if self._real and not is_small else {}
-            if not found:
+            newly_refused: dict[str, str] = {}
+            for region in split.regions.values():
+                newly_refused |= self._refused_in(region)
+            if not newly_refused:
                 return split
-            refused |= found
+            refused |= newly_refused
         return partition(graph, declines)
 
-    def _split(self, graph: Graph) -> Partition:
+    def _refused_in(self, region: Graph) -> Mapping[str, str]:
+        if len(region.graph) < self.min_size:
+            return dict.fromkeys(map(name_of, region.graph), "its region would be smaller than min-size")
+        return {} if self.simulate else self.accelerator.refuses(region)
+
+    def _checked_partition(self, graph: Graph) -> Partition:
         split = self._partition(graph)
         if self.require_full and split.declined:
             raise Failed(f"require-full, but only {'; '.join(_summary(graph, split))}", self._regions(split))
         return split
 
-    def _engines(self, split: Partition) -> tuple[dict[str, RegionCall], list[str]]:
-        calls, notes = {}, list[str]()
-        for name, part in split.regions.items():
-            with _naming(split, name):
-                built = evaluators.build_plain(part) if self.simulate else Build(self.accelerator.build_region(part))
+    def _build_regions(self, split: Partition) -> tuple[dict[str, RegionCall], list[str]]:
+        """Build an engine for each region. Return the host's calls of them, and their notes."""
+        calls = {}
+        notes: list[str] = []
+        for name, region in split.regions.items():
+            with _naming_region(split, name):
+                if self.simulate:
+                    built = evaluators.build_plain(region)
+                else:
+                    built = Build(self.accelerator.build_region(region))
             node = split.host.graph.node(name)
             calls[name] = RegionCall(tuple(map(spec_of, reads(node))), tuple(map(spec_of, node.outputs)), built.run)
             notes += built.notes
         return calls, notes
 
     def _regions(self, split: Partition) -> tuple[Region, ...]:
-        def region(part: Graph) -> Region:
-            inputs, outputs = (tuple(map(str, specs)) for specs in (input_specs(part), output_specs(part)))
-            return Region(self.name, tuple(map(name_of, part.graph)), inputs, outputs, sum(map(flops_of, part.graph)))
-
-        return tuple(map(region, split.regions.values()))
+        return tuple(
+            Region(
+                engine=self.name,
+                nodes=tuple(map(name_of, region.graph)),
+                inputs=tuple(map(str, input_specs(region))),
+                outputs=tuple(map(str, output_specs(region))),
+                flops=sum(map(flops_of, region.graph)),
+            )
+            for region in split.regions.values()
+        )
 
     def _described(self, graph: Graph, split: Partition, run: Runner, notes: Sequence[str]) -> Build:
-        simulated = f"the regions were simulated on the CPU, so none of {self.name}'s kernels was checked"
-        idle = f"nothing was offloaded: {self.name} takes none of the nodes, so the host ran them all"
-        notes = (*[simulated] * self.simulate, *_summary(graph, split), *notes)
-        return Build(
-            run, notes, self._regions(split), None if split.regions else idle, partition=_offloading(graph, split)
-        )
+        """Make a build of `run`, with all that the report says of the partition."""
+        notes = [*_summary(graph, split), *notes]
+        if self.simulate:
+            notes.insert(0, f"the regions were simulated on the CPU, so none of {self.name}'s kernels was checked")
+        proves_nothing = None
+        if not split.regions:
+            proves_nothing = f"nothing was offloaded: {self.name} takes none of the nodes, so the host ran them all"
+        return Build(run, tuple(notes), self._regions(split), proves_nothing, partition=_offloading(graph, split))
 
 
 @contextlib.contextmanager
-def _naming(split: Partition, name: str) -> Iterator[None]:
+def _naming_region(split: Partition, name: str) -> Iterator[None]:
+    """Add a region's name and nodes to an `Unsupported` that is raised while it is built."""
     try:
         yield
     except Unsupported as error:
@@ -179,17 +210,18 @@ def _naming(split: Partition, name: str) -> Iterator[None]:
 
 
 def _offloading(graph: Graph, split: Partition) -> Offloading:
-    work = {name_of(node): flops_of(node) for node in graph.graph}
-    kept, total = sum(work[name] for name in split.declined), sum(work.values())
-    nodes = 1 - len(split.declined) / max(len(work), 1)
-    places = {name_of(node): number for number, part in enumerate(split.regions.values()) for node in part.graph}
-    return Offloading(
-        nodes, 1 - kept / total if total else nodes, split.declined, tuple(places.get(name, -1) for name in work)
-    )
+    flops = {name_of(node): flops_of(node) for node in graph.graph}
+    total_flops = sum(flops.values())
+    host_flops = sum(flops[name] for name in split.declined)
+    share_of_nodes = 1 - len(split.declined) / max(len(flops), 1)
+    share_of_flops = 1 - host_flops / total_flops if total_flops else share_of_nodes
+    numbers = {name_of(node): number for number, region in enumerate(split.regions.values()) for node in region.graph}
+    return Offloading(share_of_nodes, share_of_flops, split.declined, tuple(numbers.get(name, -1) for name in flops))
 
 
 def _summary(graph: Graph, split: Partition) -> tuple[str, ...]:
-    taken, regions = len(graph.graph) - len(split.declined), counted(len(split.regions), "region")
-    flops = _offloading(graph, split).flops
-    share = f"{taken:,} of {counted(len(graph.graph), 'node')} offloaded, in {regions}, with {flops:.1%} of the FLOPs"
+    """Say how much is offloaded, and why the other nodes stay on the host."""
+    offloaded = f"{len(graph.graph) - len(split.declined):,} of {counted(len(graph.graph), 'node')}"
+    regions = counted(len(split.regions), "region")
+    share = f"{offloaded} offloaded, in {regions}, with {_offloading(graph, split).flops:.1%} of the FLOPs"
     return (share, *(f"on the host: {line}" for line in describe_reasons(graph, split.declined)))

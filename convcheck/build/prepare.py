@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from convcheck.build.fallback import build_relay, is_moved
+from convcheck.build.fallback import build_with_fallback, is_moved
 from convcheck.errors import Unsupported, listing
 from convcheck.evaluators import evaluate_constants
 from convcheck.graph.decisions import exposing
@@ -15,57 +15,84 @@ from convcheck.graph.lower import lower, rewrite
 from convcheck.graph.lowering.opsets import with_opset
 from convcheck.graph.model import Graph, all_nodes, is_used, name_of, output_specs
 from convcheck.graph.narrowing import HALVES, Precision, emulate_tf32, with_precision
-from convcheck.graph.origin import count_operators, describe_reasons
+from convcheck.graph.origin import count_operators, describe_reasons, parent_of, with_parents
 from convcheck.graph.pin import pin
 from convcheck.graph.plan import is_marked
 from convcheck.graph.precision import compute_in_float32
-from convcheck.plugins import Backend, Build
+from convcheck.plugins import Backend, Build, Runner
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A graph that has been through the passes which its backend needs."""
+
     backend: Backend
-    """Set up for the precision."""
+    """The backend, switched to the precision if it has such a switch."""
     graph: Graph
+    outputs: tuple[str, ...]
+    """The model's outputs. A plan that breaks a fusion gives `graph` further ones."""
     precision: Precision
     notes: tuple[str, ...]
     lacks: tuple[str, ...]
+    """Descriptions of the nodes that the backend cannot build, even after lowering."""
     beyond_range: tuple[str, ...]
+    """Descriptions of the constants that the precision cannot hold."""
+    was_lowered: bool
+    """Whether operators were rewritten, or converted to an older opset."""
+
+    @property
+    def parents(self) -> dict[str, str]:
+        """For each node that a pass added or took out of a body, the id of the top-level node that it stands for."""
+        return {name_of(node): parent_of(node) for node in all_nodes(self.graph) if parent_of(node) != node.name}
 
     def whole(self) -> Graph:
+        """Get the graph. Raise `Unsupported` if the backend lacks any of it."""
         if self.lacks:
             raise Unsupported("; ".join(self.lacks))
         return self.graph
 
-    def annotated(self, built: Build) -> Build:
-        """With what the passes have to say."""
-        beyond = f"constants outside the range of {self.precision}: {listing(self.beyond_range, 3)}"
-        fault = beyond if self.beyond_range else built.fault
+    def build(self, folder: Path | None = None) -> Build:
+        """Build the graph. With `folder`, write the model there and run what was written."""
+        graph = self.whole()
+        if any(map(is_moved, graph.graph)):
+            if folder is not None:
+                raise Unsupported("the plan runs nodes on another engine, which cannot be written as one model")
+            built = build_with_fallback(graph, self.backend.build)
+        elif folder is None:
+            built = self.backend.build(graph)
+        else:
+            built = self.backend.write(graph, folder)
+        if len(graph.graph.outputs) > len(self.outputs):
+            built = dataclasses.replace(built, run=_only_outputs(built.run, self.outputs))
+        return self._with_findings(built)
+
+    def keep(self, folder: Path) -> Build:
+        """Build the graph, and write the files from which the backend's `restore` makes the build again."""
+        return self._with_findings(self.backend.keep(self.whole(), folder))
+
+    def _with_findings(self, built: Build) -> Build:
+        """Add the passes' notes to a build, and their fault if they found one."""
+        fault = built.fault
+        if self.beyond_range:
+            fault = f"constants outside the range of {self.precision}: {listing(self.beyond_range, 3)}"
         return dataclasses.replace(built, notes=(*built.notes, *self.notes), fault=fault)
 
 
 def build(
     backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32", folder: Path | None = None
 ) -> Build:
-    prepared = prepare(backend, graph, shapes, precision)
-    backend, graph, outputs = prepared.backend, prepared.whole(), [spec.name for spec in output_specs(graph)]
-    if not any(map(is_moved, graph.graph)):
-        built = backend.build(graph) if folder is None else backend.write(graph, folder)
-    elif folder is None:
-        built = build_relay(graph, backend.build)
-    else:
-        raise Unsupported("the plan runs nodes on another engine, which cannot be written as one model")
-    if len(graph.graph.outputs) > len(outputs):
-        run = built.run
-        built = dataclasses.replace(built, run=lambda inputs: {n: y for n, y in run(inputs).items() if n in outputs})
-    return prepared.annotated(built)
+    """Prepare a graph and build it, in this process."""
+    return prepare(backend, graph, shapes, precision).build(folder)
 
 
 def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision = "fp32") -> Prepared:
+    """Pin the shapes, convert the opset, apply the plan, lower what the backend lacks, and set the precision."""
     native = None if precision == "fp32" else backend.in_precision(precision)
     backend = native or backend
+    outputs = tuple(spec.name for spec in output_specs(graph))
+    notes = []
 
     def pinned(graph: Graph) -> Graph:
         return pin(graph, shapes, evaluate_constants) if backend.needs_fixed_shapes else graph
@@ -74,54 +101,86 @@ def prepare(backend: Backend, graph: Graph, shapes: Shapes, precision: Precision
         moved = {node.name for node in graph.graph if is_moved(node)}
         return {name: why for name, why in backend.lacks(graph).items() if name not in moved}
 
-    graph, notes = _within_opset(pinned(graph), backend.newest_opset)
-    graph = _as_planned(graph, pinned)
-    lowered = lower(graph, lacking, evaluate_constants, pinned)
-    notes += [f"lowered to simpler operators, which it has: {count_operators(lowered.nodes)}"] * bool(lowered.nodes)
+    graph = pinned(with_parents(graph))
+    older = _in_older_opset(graph, backend.newest_opset)
+    if older is not None:
+        opset = graph.opset_imports[""]
+        notes.append(f"converted from opset {opset} to {backend.newest_opset}, the newest that the backend reads")
+        graph = older
+
+    lowered = lower(_apply_plan(graph, pinned), lacking, evaluate_constants, pinned)
+    if lowered.nodes:
+        notes.append(f"lowered to simpler operators that the backend has: {count_operators(lowered.nodes)}")
     lacks = tuple(describe_reasons(lowered.graph, lowered.lacking))
+
+    # Even a backend with a precision switch of its own must be able to hold the constants.
     narrowed = with_precision(lowered.graph, precision)
-    graph = narrowed.graph
     if native is not None:
-        graph = lowered.graph
-    elif precision == "tf32":
-        graph = emulate_tf32(graph)
-        notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
-    graph = graph if precision == "fp32" else pinned(graph)
-    if precision in HALVES and native is None and not lacks and (refused := lacking(graph)):
-        graph, widened = compute_in_float32(graph, lambda node: node.name in refused)
-        note = f"it lacks these in {precision}, so they compute in float32 and round: {count_operators(widened)}"
-        notes += [note] * bool(widened)
+        graph = pinned(lowered.graph)
+    else:
+        graph = narrowed.graph
+        notes = [*narrowed.notes, *notes]
+        if precision == "tf32":
+            graph = emulate_tf32(graph)
+            notes.append("tf32 is emulated: the operands of products are rounded to its 10 bits")
+        if precision != "fp32":
+            graph = pinned(graph)
+        if precision in HALVES and not lacks:
+            graph, widening_notes = _widen(graph, lacking(graph), precision)
+            notes += widening_notes
+
     return Prepared(
-        backend, graph, precision, (*(() if native else narrowed.notes), *notes), lacks, narrowed.beyond_range
+        backend=backend,
+        graph=graph,
+        outputs=outputs,
+        precision=precision,
+        notes=tuple(notes),
+        lacks=lacks,
+        beyond_range=narrowed.beyond_range,
+        was_lowered=older is not None or bool(lowered.nodes),
     )
 
 
-def _as_planned(graph: Graph, pinned: Callable[[Graph], Graph]) -> Graph:
-    """No runtime fuses across a value that is an output. The other marks are read where they apply."""
-    if unfused := {name_of(v) for n in graph.graph if is_marked(n, "unfuse") for v in n.outputs if is_used(v)}:
-        graph = exposing(graph, unfused)
+def in_planned_precision(graph: Graph) -> Graph:
+    """Apply a plan's `float32` marks to the nodes that the model itself has in half precision."""
+    if not any(is_marked(node, "float32") for node in graph.graph):
+        return graph
+    return compute_in_float32(graph, lambda node: is_marked(node, "float32"))[0]
+
+
+def _apply_plan(graph: Graph, pinned: Callable[[Graph], Graph]) -> Graph:
+    """Apply the marks `unfuse`, `float32` and `rewrite`. The others are read when the graph is built."""
+    unfused = [value for node in graph.graph if is_marked(node, "unfuse") for value in node.outputs if is_used(value)]
+    if unfused:  # No runtime fuses across a value that is an output.
+        graph = exposing(graph, set(map(name_of, unfused)))
     graph = in_planned_precision(graph)
     if ids := {name_of(node) for node in graph.graph if is_marked(node, "rewrite")}:
         graph = pinned(rewrite(graph, ids, evaluate_constants)[0])
     return graph
 
 
-def in_planned_precision(graph: Graph) -> Graph:
-    """For nodes that the model itself has in half precision."""
-    is_planned = any(is_marked(node, "float32") for node in graph.graph)
-    return compute_in_float32(graph, lambda node: is_marked(node, "float32"))[0] if is_planned else graph
-
-
-def _within_opset(graph: Graph, newest: int | None) -> tuple[Graph, list[str]]:
-    """A graph that cannot be converted is left for the backend to refuse."""
-    own = graph.opset_imports.get("", 1)
-    if newest is None or own <= newest:
-        return graph, []
+def _in_older_opset(graph: Graph, newest: int | None) -> Graph | None:
+    """Convert a graph down to the opset `newest`. Return None if it is not newer, or cannot be converted."""
+    if newest is None or graph.opset_imports.get("", 1) <= newest:
+        return None
 
     def too_new(graph: Graph) -> dict[str, str]:
-        return {name_of(n): "" for n in all_nodes(graph) if not n.domain and not onnx.defs.has(n.op_type, newest, "")}
+        standard = (node for node in all_nodes(graph) if not node.domain)
+        return {name_of(node): "" for node in standard if not onnx.defs.has(node.op_type, newest, "")}
 
-    older = with_opset(lower(graph, too_new, evaluate_constants).graph, newest)
-    return (
-        (graph, []) if older is None else (older, [f"converted from opset {own} to {newest}, the newest that it reads"])
-    )
+    return with_opset(lower(graph, too_new, evaluate_constants).graph, newest)
+
+
+def _widen(graph: Graph, lacking: Mapping[str, str], precision: Precision) -> tuple[Graph, list[str]]:
+    """Compute in float32 the nodes that the backend lacks in half precision. Return the graph and its notes."""
+    if not lacking:
+        return graph, []
+    graph, widened = compute_in_float32(graph, lambda node: node.name in lacking)
+    if not widened:
+        return graph, []
+    nodes = count_operators(widened)
+    return graph, [f"the backend lacks these in {precision}, so they compute in float32 and round: {nodes}"]
+
+
+def _only_outputs(run: Runner, names: tuple[str, ...]) -> Runner:
+    return lambda inputs: {name: output for name, output in run(inputs).items() if name in names}

@@ -1,15 +1,18 @@
 """The commands. Each imports the library only when it runs, which keeps `--help` quick."""
 
-import inspect as reflection
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import convcheck
-from convcheck.cli import flags
+from convcheck.cli.flags import ImageSteps, as_arguments, parameter_for
+from convcheck.commands import options
+from convcheck.defaults import MIN_TIME, REPEATS, WARMUP
+from convcheck.progress import report_progress
 
 app = typer.Typer(
     add_completion=False,
@@ -19,28 +22,45 @@ app = typer.Typer(
 )
 
 _Command = Callable[..., int | None]
+"""A command's function, which returns its exit status."""
+_Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A model file or folder, file.py:function, or torchvision:NAME.", show_default=False
+    ),
+]
+
+_SAMPLING = (options.DataSource, options.Sampling, ImageSteps)
+_LOADING = (options.Loading, options.Permissions, options.TimeLimit)
+_OPENING = (*_SAMPLING, options.Batching, *_LOADING)
+_JUDGING = (options.Tolerances, options.Planning, options.Locating)
+_CHECKING = (*_SAMPLING, options.Batching, *_JUDGING, *_LOADING, options.Writing)
 
 
-def _command(*groups: Callable[..., None]) -> Callable[[_Command], _Command]:
-    """Enter a command with its own parameters and those of the groups, which it gets as the library's arguments."""
+def _command(*groups: type) -> Callable[[_Command], _Command]:
+    """Register a command with its own parameters and the options in `groups`, which it gets as `**arguments`."""
+    declared = options.options_of(*groups)
+    writes_a_report = options.Tolerances in groups
 
-    def enter(function: _Command) -> _Command:
+    def register(function: _Command) -> _Command:
         def run(context: typer.Context, **parsed: Any) -> int | None:
-            return function(
-                **flags.as_arguments(parsed), **({"command": context.obj} if flags.judging in groups else {})
-            )
+            arguments = as_arguments(parsed, declared)
+            if writes_a_report:
+                arguments["command"] = context.obj
+            return function(**arguments)
 
-        parameters = [
-            parameter.replace(kind=parameter.KEYWORD_ONLY)
-            for holder in (run, function, *groups)
-            for parameter in reflection.signature(holder).parameters.values()
-            if parameter.kind != parameter.VAR_KEYWORD
-        ]
-        vars(run)["__signature__"] = reflection.Signature(parameters)
+        parameters = [*_named_parameters(run), *_named_parameters(function)]
+        parameters += [parameter_for(name, option) for name, option in declared.items()]
+        vars(run)["__signature__"] = Signature(parameters)
         app.command(function.__name__, help=function.__doc__)(run)
         return function
 
-    return enter
+    return register
+
+
+def _named_parameters(function: Callable[..., object]) -> list[Parameter]:
+    parameters = signature(function).parameters.values()
+    return [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters if each.kind != Parameter.VAR_KEYWORD]
 
 
 def _show_version(wanted: bool) -> None:
@@ -64,185 +84,159 @@ def root(
     """
 
 
-@_command(*flags.CHECKING)
-def compare(
-    model: flags.Model,
-    backends: flags.Backends = None,
-    against: Annotated[
-        list[str] | None, Option(metavar="FILE", help="A conversion of your own to judge. Repeat for several.")
-    ] = None,
-    map: Annotated[
-        list[str] | None, Option(metavar="SOURCE=PORT", help="Pair an input or output with one of --against.")
-    ] = None,
-    precision: Annotated[
-        str | None, Option(metavar="NAME", help="What the ports compute in: fp16, bf16 or tf32.")
-    ] = None,
-    resume: flags.Resume = False,
-    cluster: flags.Cluster = None,
-    **shared: Any,
-) -> int:
+@_command(options.Backends, options.Ports, options.Execution, *_CHECKING)
+def compare(model: _Model, **arguments: Any) -> int:
     """Run a model and its conversions on the same data, and judge their outputs.
 
     The backends are relax,torch unless --backends or --against says otherwise.
     """
     from convcheck.cli.screen import show_report, showing_progress
 
-    own: dict[str, Any] = {"map": flags.as_map(map), "precision": precision, "resume": resume, "cluster": cluster}
     with showing_progress() as progress:
-        report = convcheck.compare(model, backends=backends, against=against, progress=progress, **shared | own)
-    return show_report(report, shared["out"])
+        report = convcheck.compare(model, progress=progress, **arguments)
+    return show_report(report, arguments["out"])
 
 
-@_command(*flags.CHECKING)
+@_command(*_CHECKING)
 def convert(
-    model: flags.Model,
+    model: _Model,
     to: Annotated[str, Option(metavar="SPEC", help="torch, relax, tensorrt, onnx or tensorflow, with its options.")],
-    **shared: Any,
+    **arguments: Any,
 ) -> int:
     """Regenerate a model in --out, load what was written, and compare that with the source."""
     from convcheck.cli.screen import show_report, showing_progress
     from convcheck.commands.convert import write_conversion
 
     with showing_progress() as progress:
-        report = write_conversion(model, to, progress=progress, **shared)
-    return show_report(report, shared["out"])
+        report = write_conversion(model, to, progress=progress, **arguments)
+    return show_report(report, arguments["out"])
 
 
-@_command(*flags.CHECKING)
+@_command(*_CHECKING)
 def repair(
-    model: flags.Model, backend: Annotated[str, Option(metavar="SPEC", help="The backend to repair.")], **shared: Any
+    model: _Model, backend: Annotated[str, Option(metavar="SPEC", help="The backend to repair.")], **arguments: Any
 ) -> int:
     """Search for a smallest plan under which a backend passes, and write it as plan.json in --out."""
     from convcheck.cli.screen import show_repair, showing_progress
 
     with showing_progress() as progress:
-        result = convcheck.repair(model, backend, progress=progress, **shared)
-    return show_repair(result, shared["out"])
+        result = convcheck.repair(model, backend, progress=progress, **arguments)
+    return show_repair(result, arguments["out"])
 
 
-@_command(flags.feeding, flags.judging, flags.loading, flags.timing, flags.writing)
+@_command(options.Backends, *_SAMPLING, options.Tolerances, options.Planning, *_LOADING, options.Writing)
 def bench(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL…", show_default=False)],
-    backends: flags.Backends = None,
+    models: Annotated[list[str], Argument(metavar="MODEL…", show_default=False)],
     batch_sizes: Annotated[list[str] | None, Option("--batch-size", metavar="N,…", help="A row for each.")] = None,
     precisions: Annotated[
         list[str] | None, Option("--precision", metavar="NAME,…", help="fp32, fp16, bf16, tf32: a row for each.")
     ] = None,
-    warmup: Annotated[int, Option(metavar="N", help="Runs that are not timed.")] = 5,
-    repeats: Annotated[int, Option(metavar="N", help="The least number of timed runs.")] = 20,
-    min_time: Annotated[float, Option(metavar="SECONDS", help="The least time for those runs.")] = 1.0,
+    warmup: Annotated[int, Option(metavar="N", help="Runs that are not timed.")] = WARMUP,
+    repeats: Annotated[int, Option(metavar="N", help="The least number of timed runs.")] = REPEATS,
+    min_time: Annotated[float, Option(metavar="SECONDS", help="The least time for those runs.")] = MIN_TIME,
     end_to_end: Annotated[bool, Option("--end-to-end", help="Include the transfer of inputs and outputs.")] = False,
     fill: Annotated[str, Option(metavar="KIND", help="The timed inputs: data, zeros, ones or random.")] = "data",
     threads: Annotated[
-        int | None, Option(metavar="N", help="For each framework; by default, one for each core.")
+        int | None, Option(metavar="N", help="Threads for each framework; by default, one for each core.")
     ] = None,
     per_op: Annotated[bool, Option("--per-op", help="Profile each kernel or region.")] = False,
     counters: Annotated[bool, Option("--counters", help="Add the CPU's performance counters to that profile.")] = False,
-    plan: Annotated[Path | None, Option(metavar="FILE", help="Apply a plan that repair wrote.")] = None,
-    **shared: Any,
+    **arguments: Any,
 ) -> int:
     """Time models on backends, beside their own framework. The backends are relax,onnxruntime by default."""
-    own = {name: value for name, value in locals().items() if name != "shared"}
+    own = {name: value for name, value in locals().items() if name != "arguments"}
     from convcheck.cli.figures import show_benchmark
     from convcheck.cli.screen import showing_progress
 
     with showing_progress() as progress:
-        result = convcheck.bench(progress=progress, **own, **shared)
-    return show_benchmark(result, shared["out"])
+        result = convcheck.bench(progress=progress, **own, **arguments)
+    return show_benchmark(result, arguments["out"])
 
 
-@_command(*flags.READING, flags.writing)
+@_command(*_OPENING, options.Writing)
 def tune(
-    model: flags.Model,
+    model: _Model,
     trials: Annotated[int, Option(metavar="N", help="How many schedules to try, beyond those of earlier runs.")],
     backend: Annotated[str, Option(metavar="SPEC", help="relax, with the options that it will run with.")] = "relax",
-    **shared: Any,
+    **arguments: Any,
 ) -> int:
-    """Search for faster schedules with MetaSchedule, into the folder tuning in --out."""
+    """Search for faster schedules with MetaSchedule, and write them to the folder `tuning` in --out."""
     from convcheck.cli.figures import show_tuning
     from convcheck.cli.screen import showing_progress
 
     with showing_progress() as progress:
-        tuning = convcheck.tune(model, trials, backend=backend, progress=progress, **shared)
+        tuning = convcheck.tune(model, trials, backend=backend, progress=progress, **arguments)
     return show_tuning(tuning, backend)
 
 
-@_command(flags.timing)
+@_command(options.TimeLimit)
 def conformance(
     backend: Annotated[str, Option(metavar="SPEC", help="The backend or accelerator, also as file.py:Class.")],
     match: Annotated[str, Option(metavar="REGEX", help="Only the cases or operators that match.")] = "",
-    **shared: Any,
+    **arguments: Any,
 ) -> int:
     """Run ONNX's operator cases on a backend, and print what it supports. Exits 1 if it gets one wrong."""
     from convcheck.cli.figures import show_support
     from convcheck.cli.screen import showing_progress
 
     with showing_progress() as progress:
-        support = convcheck.conformance(backend, match, progress=progress, **shared)
+        support = convcheck.conformance(backend, match, progress=progress, **arguments)
     return show_support(support)
 
 
-@_command(*flags.READING, flags.writing)
-def record(model: flags.Model, **shared: Any) -> None:
+@_command(*_OPENING, options.Writing)
+def record(model: _Model, **arguments: Any) -> None:
     """Write samples and the model's outputs as a dataset, which compare --data takes as the reference."""
     from convcheck.cli.screen import show_recording, showing_progress
 
     with showing_progress() as progress:
-        recording = convcheck.record(model, progress=progress, **shared)
+        recording = convcheck.record(model, progress=progress, **arguments)
     show_recording(recording)
 
 
-@_command(*flags.READING)
-def inspect(model: flags.Model, backends: flags.Backends = None, **shared: Any) -> None:
+@_command(options.Backends, *_OPENING)
+def inspect(model: _Model, **arguments: Any) -> None:
     """Show a model's inputs, outputs and operators, and what each backend lacks."""
     from convcheck.cli.screen import show_inspection, showing_progress
 
     with showing_progress() as progress:
-        progress(f"inspecting {model}")
-        inspection = convcheck.inspect(model, backends, **shared)
+        report_progress(progress, f"inspecting {model}", "opening")
+        inspection = convcheck.inspect(model, **arguments)
     show_inspection(inspection)
 
 
 @_command()
 def report(
-    path: Annotated[Path, typer.Argument(metavar="REPORT.json", show_default=False)],
+    path: Annotated[Path, Argument(metavar="REPORT.json", show_default=False)],
     baseline: Annotated[
-        Path | None, Option(metavar="OLD.json", help="Show what is worse than there, and exit 1 if any is.")
+        Path | None, Option(metavar="OLD.json", help="Show what is worse than in this report, and exit 1 if any is.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where its pages go; by default, beside it.")] = None,
 ) -> int:
     """Render a saved run again, or compare it with an earlier one."""
     from convcheck.cli.screen import show_report
 
-    folder = out or (path if path.is_dir() else path.parent)
-    return show_report(convcheck.report(path, baseline, out=folder), folder)
+    if out is None:
+        out = path if path.is_dir() else path.parent
+    return show_report(convcheck.report(path, baseline, out=out), out)
 
 
-@_command(flags.writing)
-def suite(
-    path: Annotated[Path, typer.Argument(metavar="SUITE.toml", show_default=False)],
-    resume: flags.Resume = False,
-    cluster: flags.Cluster = None,
-    trust_code: Annotated[bool, Option("--trust-code", help="Let the model files run code while they load.")] = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Reuse nothing from earlier runs, and keep nothing.")] = False,
-    **shared: Any,
-) -> int:
-    """Compare many models, as a TOML file lists them, into one index page."""
+@_command(options.Execution, options.Permissions, options.Writing)
+def suite(path: Annotated[Path, Argument(metavar="SUITE.toml", show_default=False)], **arguments: Any) -> int:
+    """Compare the models that a TOML file lists, and write one index page."""
     from convcheck.cli.screen import show_suite, showing_progress
 
     with showing_progress() as progress:
-        result = convcheck.suite(
-            path, resume=resume, cluster=cluster, trust_code=trust_code, progress=progress, **shared
-        )
-    return show_suite(result, shared["out"])
+        result = convcheck.suite(path, progress=progress, **arguments)
+    return show_suite(result, arguments["out"])
 
 
-@_command(flags.timing)
-def doctor(**shared: Any) -> None:
+@_command(options.TimeLimit)
+def doctor(**arguments: Any) -> None:
     """Show what can run on this machine, and how to get the rest."""
     from convcheck.cli.screen import show_diagnosis, showing_progress
 
     with showing_progress() as progress:
-        progress("trying each backend")
-        diagnosis = convcheck.doctor(**shared)
+        report_progress(progress, "trying each backend", "opening")
+        diagnosis = convcheck.doctor(**arguments)
     show_diagnosis(diagnosis)

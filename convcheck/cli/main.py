@@ -1,4 +1,4 @@
-"""The entry point: arguments to a command, and errors to exit statuses."""
+"""The entry point, which runs a command and turns its errors into exit statuses."""
 
 import shlex
 import signal
@@ -20,7 +20,7 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    """Gives the exit status."""
+    """Run a command line, and return its exit status."""
     import typer
 
     from convcheck.cli.app import app
@@ -41,7 +41,9 @@ def run(arguments: list[str]) -> int:
         traceback.print_exc()
         print("convcheck: this is a fault in convcheck itself, and no verdict on the model.", file=sys.stderr)
         return OUR_FAULT
-    return (status or 0) if arguments else BAD_USAGE
+    if not arguments:
+        return BAD_USAGE
+    return status or 0
 
 
 def _refuse(message: str) -> int:
@@ -50,5 +52,5 @@ def _refuse(message: str) -> int:
 
 
 def _stop(number: int, _frame: FrameType | None) -> None:
-    """Unwind, so that workers and scratch files are cleared away."""
+    """Exit by an exception, so that the workers and the scratch files are cleaned up."""
     sys.exit(128 + number)

@@ -1,4 +1,4 @@
-"""Joining a cluster, or starting one here."""
+"""Joining a Ray cluster, or starting one on this machine. Every use of Ray's private API is in this module."""
 
 import contextlib
 import importlib.util
@@ -13,40 +13,41 @@ from urllib.parse import urlsplit
 
 from convcheck.errors import UsageError, brief
 
-MOST_RETRIES = 3
+MAX_RETRIES = 3
+"""How often work is sent again after its node was lost."""
+
+API_SERVER_STARTER = "ray._private.node.Node.start_api_server"
+NODE_ADDRESS_ARGUMENT = "_node_ip_address"
+"""The argument of `ray.init` that sets the address which this process listens on."""
+MULTI_NODE_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""With this set to 0, Ray listens on the loopback address. That holds on Linux too, despite the name."""
+
 _LOOPBACK = "127.0.0.1"
-_SECONDS_TO_ANSWER = 10
-
-
-def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise UsageError('--cluster needs Ray. Run pip install ".[cluster]" in the convcheck checkout.')
+_CONNECT_SECONDS = 10
 
 
 @contextlib.contextmanager
 def starting_here() -> Iterator[None]:
-    """For starting a cluster that keeps to this machine, before Ray is first imported.
+    """Keep a cluster that is started in this block from contacting other machines. Import Ray only inside it.
 
     Ray's API server asks the clouds' metadata services where it runs, even with usage statistics and the dashboard
-    off. No option leaves it out, and tasks do not need it.
+    off. No option leaves that server out, and tasks do not need it.
     """
-    # The second makes it use the loopback address, on Linux too.
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with mock.patch.dict(os.environ, settings), mock.patch("ray._private.node.Node.start_api_server"):
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", MULTI_NODE_VARIABLE: "0"}
+    with mock.patch.dict(os.environ, settings), mock.patch(API_SERVER_STARTER):
         yield
 
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[Any]:
-    """Gives the module `ray`. A connection that the caller had made already is used, and left open."""
-    require_ray()
+    """Connect to a cluster, and yield the module `ray`. A connection that the caller has made is used and left open."""
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError('--cluster needs Ray. Run pip install ".[cluster]" in the convcheck checkout.')
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield sys.modules["ray"]
         return
-    host = _LOOPBACK if address == "local" else _reachable(address)
-    options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
-    options |= {"_node_ip_address": _LOOPBACK} if host in (_LOOPBACK, "localhost") and "://" not in address else {}
+    options = _init_options(address)
     try:
         with starting_here() if address == "local" else contextlib.nullcontext():
             import ray
@@ -62,15 +63,29 @@ def joined(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _reachable(address: str) -> str:
-    """Ray itself would go on trying for minutes. Gives the host."""
+def working_nodes(ray: Any) -> list[dict[str, Any]]:
+    """List the nodes that are alive and have CPUs to offer."""
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def _init_options(address: str) -> dict[str, Any]:
+    if address == "local":
+        return {"include_dashboard": False, NODE_ADDRESS_ARGUMENT: _LOOPBACK}
     if address == "auto":
-        return ""
+        return {}
+    host = _reachable_host(address)
+    if host in (_LOOPBACK, "localhost") and "://" not in address:
+        return {NODE_ADDRESS_ARGUMENT: _LOOPBACK}
+    return {}
+
+
+def _reachable_host(address: str) -> str:
+    """Check that the address answers, and return its host. Ray itself would go on trying for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not parts.hostname or not parts.port:
             raise ValueError("it has no host and port")
-        socket.create_connection((parts.hostname, parts.port), _SECONDS_TO_ANSWER).close()
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
     except (OSError, ValueError) as error:
         raise UsageError(
             f"cannot reach the Ray cluster at {address} ({brief(error)}). Give HOST:PORT, or local."

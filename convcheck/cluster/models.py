@@ -1,63 +1,79 @@
-"""A suite's models on the cluster, each as one task."""
+"""Running a suite on the cluster, with each model as one task."""
 
+import collections
 import dataclasses
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from convcheck.cluster.joining import MOST_RETRIES, joined
+from convcheck.cluster.joining import MAX_RETRIES, joined, working_nodes
 from convcheck.cluster.transfer import ShippedFiles
 from convcheck.errors import brief
 from convcheck.results import Entry, Report
 
-_Attempt = Callable[[dict[str, Any]], Report | str]
+Compare = Callable[[dict[str, Any]], Report | str]
+"""Takes the arguments of `compare`, and returns the report or the reason why there is none."""
+
+
+@dataclass(frozen=True)
+class ModelTask:
+    arguments: dict[str, Any]
+    paths: Sequence[Path]
+    """The files and folders that the arguments name, as absolute paths."""
 
 
 def run_models(
-    address: str, jobs: Mapping[Entry, tuple[dict[str, Any], Sequence[Path]]], attempt: _Attempt
+    address: str, tasks: Mapping[Entry, ModelTask], compare: Compare
 ) -> Iterator[tuple[Entry, Report | str]]:
-    """`jobs` has the arguments of each, and the files that they name. A comparison keeps a whole node busy."""
+    """Yield each model's result as it comes. A comparison keeps a whole node busy, so each task asks for one."""
     with joined(address) as ray:
-        cores = min(
-            (node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")),
-            default=1,
-        )
-        task = ray.remote(num_cpus=cores, max_retries=MOST_RETRIES)(_on_a_node)
-        waiting, running = list(jobs), dict[Any, Entry]()
+        cores = min((node["Resources"]["CPU"] for node in working_nodes(ray)), default=1)
+        run_on_node = ray.remote(num_cpus=cores, max_retries=MAX_RETRIES)(_run_on_node)
+        waiting = collections.deque(tasks)
+        running: dict[Any, Entry] = {}
         while waiting or running:
+            # A task's files stay in the object store until it has run, so submit only one more than can run.
             while waiting and len(running) * cores <= ray.cluster_resources().get("CPU", 0):
-                arguments, paths = jobs[entry := waiting.pop(0)]
-                running[task.remote(arguments, list(paths), ShippedFiles.of(ray, paths), attempt)] = entry
-            (done,), _ = ray.wait(list(running))
+                entry = waiting.popleft()
+                files = ShippedFiles.of(ray, tasks[entry].paths)
+                running[run_on_node.remote(tasks[entry], files, compare)] = entry
+            (finished,), _ = ray.wait(list(running))
             try:
-                outcome = ray.get(done)
+                result = ray.get(finished)
             except ray.exceptions.RayError as error:
-                outcome = f"the cluster could not run it: {brief(error)}"
-            yield running.pop(done), outcome
+                result = f"the cluster could not run it: {brief(error)}"
+            yield running.pop(finished), result
 
 
-def _on_a_node(arguments: dict[str, Any], paths: list[Path], parcel: ShippedFiles, attempt: _Attempt) -> Report | str:
-    """The report speaks of the user's paths, not of the copies."""
+def _run_on_node(task: ModelTask, files: ShippedFiles, compare: Compare) -> Report | str:
+    """Compare on copies of the user's files. The result names the user's paths, not the copies."""
     import ray
 
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(moved, value))
-        is_named = isinstance(value, str) and any(value.lstrip('"').startswith(str(path)) for path in paths)
-        return value.replace("/", f"{root}/", 1) if is_named else value
-
     with tempfile.TemporaryDirectory(prefix="convcheck-") as root:
-        parcel.unpack(ray, Path(root))
-        outcome = attempt({key: moved(value) for key, value in arguments.items()})
-    if isinstance(outcome, str):
-        return outcome.replace(root, "")
-    text = json.dumps(dataclasses.asdict(dataclasses.replace(outcome, files={})))
-    report: Report = pydantic.TypeAdapter(Report).validate_python(json.loads(text.replace(root, "")))
-    return dataclasses.replace(
-        report,
-        files={n: data.replace(root.encode(), b"") if n.endswith(".py") else data for n, data in outcome.files.items()},
-    )
+        files.unpack(ray, Path(root))
+        result = compare({key: _under_root(value, task.paths, root) for key, value in task.arguments.items()})
+    return result.replace(root, "") if isinstance(result, str) else _without_root(result, root)
+
+
+def _under_root(value: Any, paths: Sequence[Path], root: str) -> Any:
+    """Point an argument that names one of `paths` at its copy. In a SPEC, the path follows a quote."""
+    if isinstance(value, list):
+        return [_under_root(item, paths, root) for item in value]
+    if isinstance(value, str) and any(value.lstrip('"').startswith(str(path)) for path in paths):
+        return value.replace("/", f"{root}/", 1)
+    return value
+
+
+def _without_root(report: Report, root: str) -> Report:
+    """Remove `root` from every text in the report, and from the scripts among its files."""
+    text = json.dumps(dataclasses.asdict(dataclasses.replace(report, files={})))
+    cleaned: Report = pydantic.TypeAdapter(Report).validate_python(json.loads(text.replace(root, "")))
+    files = {
+        name: data.replace(root.encode(), b"") if name.endswith(".py") else data for name, data in report.files.items()
+    }
+    return dataclasses.replace(cleaned, files=files)

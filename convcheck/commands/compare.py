@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast, get_args
 
-from convcheck.cluster.joining import joined
-from convcheck.cluster.shards import Shards
-from convcheck.commands import options
+from convcheck.cluster.shards import sharded
+from convcheck.commands.job import Job, make_job, unique_specs
 from convcheck.commands.options import Judging, Location
-from convcheck.commands.session import Session
-from convcheck.engine import checks as lineup
-from convcheck.engine.candidates import BackendCandidate
-from convcheck.engine.loop import Progress
-from convcheck.errors import UsageError
+from convcheck.engine.checks import Checks
+from convcheck.engine.running import run_checks
+from convcheck.errors import UsageError, listing
 from convcheck.files import make_folder
+from convcheck.graph.narrowing import Precision
+from convcheck.locate.locating import locate
+from convcheck.plugins import LoadOptions
+from convcheck.progress import Progress
 from convcheck.results import Report
+from convcheck.sources.identify import identify
 from convcheck.workers.pool import WorkerPool
 
 DEFAULT_BACKENDS = ("relax", "torch")
@@ -41,29 +43,21 @@ def compare(
     The arguments are the command line's options. Nothing is written unless `out` names a folder, and nothing is
     printed: `progress` gets a line at each step. Bad usage or input raises `UsageError`.
     """
-    job = options.job_of(model, data, arguments)
-    ports = [] if against is None else list(against) if isinstance(against, list | tuple) else [against]
-    usual = [job.plan.backend] if job.plan else () if ports else DEFAULT_BACKENDS
-    specs = options.specs_of_backends(backends if backends is not None else usual)
-    renamed = {**job.config.map, **(map or {})}
-    candidates = lineup.line_up(job, specs, ports, precision, renamed)
+    job = make_job(model, data, arguments)
+    job = job.with_request(name_map={**job.config.map, **(map or {})})
+    checks = _choose_checks(job, backends, _as_list(against), precision)
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
     folder = None if out is None else make_folder(Path(out))
-    with contextlib.ExitStack() as stack:
-        shards = None
-        if cluster is not None:
-            remote = [candidate for candidate in candidates if isinstance(candidate, BackendCandidate)]
-            if any(candidate.backend.exclusive for candidate in remote):
-                raise UsageError("a remote board serves one machine at a time. Leave --cluster out.")
-            shards = Shards(stack.enter_context(joined(cluster)), job.model, remote, job.timeout, job.cache)
-            stack.callback(shards.close)
-        session = Session(stack.enter_context(WorkerPool(job.timeout)), job, candidates, renamed, progress, shards)
-        report = session.finish(folder, resume)
+    nodes = contextlib.nullcontext() if cluster is None else sharded(cluster, job.request, checks.built, job.timeout)
+    with nodes as remote, WorkerPool(job.timeout) as pool:
+        opened = job.open_model(pool, checks, progress, start_checks=remote is None)
+        run = run_checks(opened, checks, job.rules, progress, checkpoint_folder=folder, resume=resume, remote=remote)
+        report = job.annotated(locate(run, job.locating, progress), run.checks)
     if folder is not None:
         report = dataclasses.replace(report, folder=str(folder))
         report.save(folder)
-        session.tidy_up()
+        run.checkpoint.finish()
     return report
 
 
@@ -74,3 +68,34 @@ def assert_equivalent(model: Any, port: Any, data: Any = None, **arguments: Any)
     if not report.passed:
         raise AssertionError(f"{report.headline}\n{report}")
     return report
+
+
+def _as_list(against: Any) -> list[Any]:
+    if against is None:
+        return []
+    return list(against) if isinstance(against, list | tuple) else [against]
+
+
+def _choose_checks(
+    job: Job, backends: str | Iterable[str] | None, ports: Sequence[Any], precision: str | None
+) -> Checks:
+    if backends is None:
+        backends = _default_backends(job, ports)
+    checks = job.checks_for(unique_specs(backends))
+    if precision is not None and (precision not in get_args(Precision) or not ports):
+        raise UsageError(
+            f"--precision says what the ports of --against compute in: {listing(get_args(Precision))}. "
+            "For a backend, write relax:precision=fp16."
+        )
+    for port in ports:
+        identified = identify(port, LoadOptions(job.request.model.options.trust_code))
+        checks = checks.with_port(identified, cast(Precision, precision or "fp32"), job.request.name_map)
+    if not checks:
+        raise UsageError("there is nothing to compare with. Name a backend with --backends, or a port with --against.")
+    return checks
+
+
+def _default_backends(job: Job, ports: Sequence[Any]) -> tuple[str, ...]:
+    if job.plan is not None:
+        return (job.plan.backend,)
+    return () if ports else DEFAULT_BACKENDS

@@ -1,4 +1,4 @@
-"""`conformance`: which operators a backend gets right, gets wrong without a word, or refuses."""
+"""`conformance`: find out which operators a backend gets right, gets silently wrong, or refuses."""
 
 import functools
 import re
@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from convcheck.build.backends import make_backend
 from convcheck.build.spec import parse_spec
 from convcheck.defaults import TIMEOUT
-from convcheck.engine.loop import Progress
 from convcheck.errors import Crashed, UsageError
 from convcheck.kit.attempts import Outcome, attempt, outputs_of
 from convcheck.kit.cases import NodeCase, plain_cases
+from convcheck.progress import Progress, report_progress
 from convcheck.workers.pool import WorkerPool
+from convcheck.workers.worker import Timeout, Worker
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """The result of one case."""
+
     case: str
     operator: str
     outcome: Outcome
@@ -28,18 +31,41 @@ class Support:
     attempts: tuple[Attempt, ...]
 
     def by_operator(self) -> dict[str, Counter[Outcome]]:
+        """Count the outcomes of each operator's cases."""
         table: dict[str, Counter[Outcome]] = {}
-        for one in sorted(self.attempts, key=lambda one: one.operator):
-            table.setdefault(one.operator, Counter())[one.outcome] += 1
+        for result in sorted(self.attempts, key=lambda result: result.operator):
+            table.setdefault(result.operator, Counter())[result.outcome] += 1
         return table
 
 
 def conformance(
     backend: str, match: str = "", *, timeout: float = TIMEOUT, progress: Progress | None = None
 ) -> Support:
-    """`match` is a regular expression for the cases' names or operators. Raises `CheckStopped` if it is unavailable."""
+    """Run ONNX's operator cases on a backend. Raise `CheckStopped` if it is unavailable.
+
+    `match` is a regular expression for the names or operators of the cases to run.
+    """
     if make_backend(parse_spec(backend)).source_form:
         raise UsageError(f"'{backend}' is not built from a graph, so ONNX's cases cannot run on it.")
+    cases = _matching_cases(match)
+    attempts = []
+    worker: Worker[_CaseRunner] | None = None
+    with WorkerPool(timeout) as pool:
+        for number, case in enumerate(cases, start=1):
+            report_progress(progress, f"comparing case {number:,} of {len(cases):,}", "count")
+            if worker is None or not worker.process.is_alive:
+                worker = pool.spawn(backend, _CaseRunner, backend)
+                worker.wait_until_ready()
+            try:
+                outcome, message = worker.call(Timeout(timeout, "running the case"), _CaseRunner.attempt, case)
+            except Crashed as error:
+                attempts.append(Attempt(case.name, case.operator, "refused", str(error)))
+            else:
+                attempts.append(Attempt(case.name, case.operator, outcome, message))
+    return Support(tuple(attempts))
+
+
+def _matching_cases(match: str) -> list[NodeCase]:
     try:
         pattern = re.compile(match, re.IGNORECASE)
     except re.error as error:
@@ -47,22 +73,11 @@ def conformance(
     cases = [case for case in plain_cases() if pattern.search(case.name) or pattern.search(case.operator)]
     if not cases:
         raise UsageError(f"--match '{match}' matches no case. Give an operator's name, such as Conv.")
-    attempts, worker = [], None
-    with WorkerPool(timeout) as pool:
-        for number, case in enumerate(cases, start=1):
-            (progress or (lambda _: None))(f"comparing case {number:,} of {len(cases):,}")
-            if worker is None or not worker.alive:
-                (worker := pool.spawn(backend)).hold(_Examiner, backend, limit=timeout)
-            try:
-                outcome, message = worker.call("attempt", case, doing="running it", limit=timeout)
-            except Crashed as error:
-                outcome, message = "refused", str(error)
-            attempts.append(Attempt(case.name, case.operator, outcome, message))
-    return Support(tuple(attempts))
+    return cases
 
 
-class _Examiner:
-    """Inside the worker."""
+class _CaseRunner:
+    """The object in the backend's worker."""
 
     def __init__(self, spec: str) -> None:
         make_backend(parse_spec(spec)).require()

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,16 +10,15 @@ from convcheck import registry
 from convcheck.build import delivery
 from convcheck.build.backends import make_backend
 from convcheck.build.spec import Spec, parse_spec
-from convcheck.commands import options
+from convcheck.commands.job import Job, make_job
 from convcheck.commands.options import Judging, Location
-from convcheck.commands.session import Session
-from convcheck.engine import checks as lineup
-from convcheck.engine.candidates import BackendCandidate
-from convcheck.engine.loop import Progress
+from convcheck.engine.running import run_checks
 from convcheck.errors import ConversionError, UsageError, listing
 from convcheck.files import make_folder
+from convcheck.locate.locating import locate
+from convcheck.progress import Progress
 from convcheck.results import Report
-from convcheck.user_code import split_reference
+from convcheck.user_code import file_of
 from convcheck.workers.pool import WorkerPool
 
 
@@ -33,7 +31,7 @@ def convert(
     progress: Progress | None = None,
     **arguments: Unpack[Judging],
 ) -> Any:
-    """The regenerated model, as the target's own kind of object. Raises `ConversionError` unless it passed.
+    """Regenerate `model`, and return it as the target's own kind of object. Raise `ConversionError` unless it passes.
 
     The files and the report are kept only if `out` names a folder.
     """
@@ -48,24 +46,25 @@ def convert(
 def write_conversion(
     model: Any, to: str, data: Any = None, *, out: Location, progress: Progress | None = None, **given: Unpack[Judging]
 ) -> Report:
-    """What was written stays in `out` even if it fails, beside the report that says so."""
-    spec, job = _target(to), options.job_of(model, data, given)
+    """Write the regenerated model and its report into `out`. The model stays there even if it fails."""
+    spec = _target(to)
     backend = make_backend(spec)
-    loading = dataclasses.replace(job.model.options, any_batch=not backend.needs_fixed_shapes and job.plan is None)
-    job = dataclasses.replace(job, model=dataclasses.replace(job.model, options=loading))
-    folder, read = make_folder(Path(out)), list(_files([model, data, given.get("weights")]))
-    delivery.require_room(folder, backend.file_names(), read)
-    candidates = lineup.line_up(job, [spec])
+    job = make_job(model, data, given)
+    if not backend.needs_fixed_shapes and job.plan is None:
+        job = _for_any_batch(job)
+    folder = make_folder(Path(out))
+    input_files = _files_among(model, data, given.get("weights"))
+    delivery.require_replaceable(folder, backend.file_names(), input_files)
     with WorkerPool(job.timeout) as pool:
-        staged = make_folder(pool.scratch / "written")
-        next(c for c in candidates if isinstance(c, BackendCandidate) and c.name == spec.text).folder = staged
-        session = Session(pool, job, candidates, {}, progress)
-        session.keep_to_one_build(backend.needs_fixed_shapes)
-        report = session.finish(None, resume=False)
-        # A writer that failed may have left a part of its files.
-        is_whole = any(c.samples for c in report.checks if c.name.startswith(spec.text))
-        delivery.require_room(folder, backend.file_names(), read)
-        written = delivery.deliver(staged, folder, backend.file_names()) if is_whole else ()
+        staging = make_folder(pool.scratch / "written")
+        checks = job.checks_for([spec], staging)
+        opened = job.open_model(pool, checks, progress).limited_to_one_build(backend.needs_fixed_shapes)
+        run = run_checks(opened, checks, job.rules, progress)
+        report = job.annotated(locate(run, job.locating, progress), run.checks)
+        delivery.require_replaceable(folder, backend.file_names(), input_files)
+        # A backend that never ran may have written only some of its files.
+        has_run = any(run.judges[candidate].samples for candidate in run.checks.backends if candidate.folder)
+        written = delivery.deliver(staging, folder, backend.file_names()) if has_run else ()
     report = dataclasses.replace(report, written=written, folder=str(folder))
     report.save(folder)
     return report
@@ -74,11 +73,17 @@ def write_conversion(
 def _target(text: str) -> Spec:
     spec = parse_spec(text)
     if not make_backend(spec).file_names():
-        able = (name for name in registry.backend_names() if make_backend(parse_spec(name)).file_names())
-        raise UsageError(f"'{text}' cannot write a model. --to takes one of: {listing(able, 20)}.")
+        writers = (name for name in registry.backend_names() if make_backend(parse_spec(name)).file_names())
+        raise UsageError(f"'{text}' cannot write a model. --to takes one of: {listing(writers, 20)}.")
     return spec
 
 
-def _files(given: Iterable[object]) -> Iterable[Path]:
-    for text in (os.fspath(item) for item in given if isinstance(item, str | os.PathLike)):
-        yield reference[0] if (reference := split_reference(text)) else Path(text)
+def _for_any_batch(job: Job) -> Job:
+    """Ask the frontend for a graph whose batch size is symbolic."""
+    model = job.request.model
+    options = dataclasses.replace(model.options, any_batch=True)
+    return job.with_request(model=dataclasses.replace(model, options=options))
+
+
+def _files_among(*arguments: object) -> list[Path]:
+    return [file_of(os.fspath(argument)) for argument in arguments if isinstance(argument, str | os.PathLike)]

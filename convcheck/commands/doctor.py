@@ -1,6 +1,7 @@
-"""`doctor`: what can run on this machine, and how to get the rest."""
+"""`doctor`: find out what can run on this machine, and say how to get the rest."""
 
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,21 +9,21 @@ import onnx_ir as ir
 
 from convcheck import registry
 from convcheck.build.backends import make_backend
-from convcheck.build.offload import Offload
 from convcheck.build.prepare import build
 from convcheck.build.spec import parse_spec
 from convcheck.defaults import TIMEOUT
 from convcheck.errors import CheckStopped, Crashed
 from convcheck.graph.finish import finish
 from convcheck.graph.origin import Origin
+from convcheck.sources.identify import frontends
 from convcheck.workers import memory
 from convcheck.workers.pool import WorkerPool
-from convcheck.workers.worker import Worker
+from convcheck.workers.worker import Timeout, Worker
 
-_PROBE = """<ir_version: 10, opset_import: ["": 18]>
+_TINY_GRAPH = """<ir_version: 10, opset_import: ["": 18]>
 probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(product) }"""
 
-
+# Each optional feature, with the distributions that it needs and the command that installs them.
 _EXTRAS = {
     "TensorFlow's models": (("tf2onnx", "keras", "ai-edge-litert"), 'pip install ".[tensorflow]"'),
     "remote boards": (("apache-tvm",), "pip install ."),
@@ -43,58 +44,63 @@ class Finding:
 class Diagnosis:
     machine: str
     frontends: tuple[str, ...]
-    """What each of them reads."""
+    """The kinds of model that each frontend reads."""
     backends: tuple[Finding, ...]
     extras: tuple[Finding, ...] = ()
 
 
 def doctor(*, timeout: float = TIMEOUT) -> Diagnosis:
     """Let every installed backend build and run a tiny graph."""
-    families = {name: [name, *(f"{name}:{option}" for option in _variants(name))] for name in registry.backend_names()}
     with WorkerPool(timeout) as pool:
-        findings = [pool.submit(_examine, specs, pool.spawn(name), timeout) for name, specs in families.items()]
-        backends = tuple(finding for family in findings for finding in family.result())
+        limit = Timeout(pool.start_timeout, "starting")
+        futures = [
+            pool.submit(_try_variants, name, pool.spawn(name, _Trial), limit) for name in registry.backend_names()
+        ]
+        backends = tuple(finding for future in futures for finding in future.result())
     version = registry.versions(["convcheck"])["convcheck"]
     machine = (
         f"convcheck {version}, Python {platform.python_version()}, {platform.system()} {platform.machine()}, "
         f"{memory.total_bytes() / 2**30:.0f} GiB"
     )
-    return Diagnosis(
-        machine, tuple(frontend.reads for frontend in registry.frontends()), backends, tuple(map(_extra, _EXTRAS))
-    )
+    reads = tuple(frontend.reads for frontend in frontends())
+    return Diagnosis(machine, reads, backends, tuple(map(_check_extra, _EXTRAS)))
 
 
-def _variants(name: str) -> tuple[str, ...]:
-    backend = make_backend(parse_spec(name))
-    return ("simulate",) if isinstance(backend, Offload) else backend.variants
+class _Trial:
+    """The object in a backend's worker."""
+
+    def run(self, spec: str) -> None:
+        backend = make_backend(parse_spec(spec))
+        backend.require()
+        x = np.array([[1, -2], [3, 4]], np.float32)
+        graph = finish(ir.from_onnx_text(_TINY_GRAPH), lambda _: Origin())
+        outputs = build(backend, graph, {"x": x.shape}).run({"x": x})
+        if not np.allclose(outputs["y"], np.maximum(x @ x, 0)):
+            raise Crashed("it runs, but gets a small matrix product wrong. Install it again")
 
 
-def _extra(name: str) -> Finding:
-    distributions, remedy = _EXTRAS[name]
+def _try_variants(name: str, worker: Worker[_Trial], timeout: Timeout) -> list[Finding]:
+    """Try a backend, and then each of its variants, in one worker."""
+    variants = make_backend(parse_spec(name)).variants
+    findings = []
+    for spec in (name, *(f"{name}:{variant}" for variant in variants)):
+        try:
+            worker.call(timeout, _Trial.run, spec)
+        except CheckStopped as error:
+            findings.append(Finding(spec, False, str(error)))
+        else:
+            versions = registry.versions(make_backend(parse_spec(spec)).library_names())
+            findings.append(Finding(spec, True, _listed(versions)))
+    return findings
+
+
+def _check_extra(name: str) -> Finding:
+    distributions, command = _EXTRAS[name]
     versions = registry.versions(distributions)
     if len(versions) < len(distributions):
-        return Finding(name, False, f"Run {remedy} in the convcheck checkout")
-    return Finding(name, True, ", ".join(f"{library} {version}" for library, version in versions.items()))
+        return Finding(name, False, f"Run {command} in the convcheck checkout")
+    return Finding(name, True, _listed(versions))
 
 
-def _examine(specs: list[str], worker: Worker, timeout: float) -> list[Finding]:
-    return [_finding(spec, worker, timeout) for spec in specs]
-
-
-def _finding(name: str, worker: Worker, timeout: float) -> Finding:
-    try:
-        worker.hold(_try_out, name, limit=timeout)
-    except CheckStopped as error:
-        return Finding(name, False, str(error))
-    versions = registry.versions(make_backend(parse_spec(name)).library_names())
-    return Finding(name, True, ", ".join(f"{library} {version}" for library, version in versions.items()))
-
-
-def _try_out(name: str) -> None:
-    """In a worker."""
-    backend = make_backend(parse_spec(name))
-    backend.require()
-    x = np.array([[1, -2], [3, 4]], np.float32)
-    runner = build(backend, finish(ir.from_onnx_text(_PROBE), lambda _: Origin()), {"x": x.shape}).run
-    if not np.allclose(runner({"x": x})["y"], np.maximum(x @ x, 0)):
-        raise Crashed("it runs, but gets a small matrix product wrong. Install it again")
+def _listed(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{library} {version}" for library, version in versions.items())

@@ -1,4 +1,4 @@
-"""`inspect`: a model's inputs, outputs and operators, and what each backend lacks."""
+"""`inspect`: list a model's inputs, outputs and operators, and what each backend lacks."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,20 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from convcheck import registry
-from convcheck.build.backends import make_backend
-from convcheck.build.builder import Survey
-from convcheck.build.offload import Offload
-from convcheck.build.spec import Spec
-from convcheck.commands import options
+from convcheck.build.requests import Survey
+from convcheck.commands.job import make_job, unique_specs
 from convcheck.commands.options import Shared
-from convcheck.engine.candidates import BackendCandidate
-from convcheck.errors import CheckStopped
+from convcheck.engine.backends import BackendCandidate, make_candidate
+from convcheck.errors import CheckStopped, Unsupported
 from convcheck.graph.model import all_nodes, input_specs, output_specs, weight_bytes
-from convcheck.sources.client import SourceClient
-from convcheck.sources.reference import Reference
-from convcheck.sources.samples import choose_samples
-from convcheck.sources.translations import Translation, Translations
-from convcheck.tensors import Tensors, TensorSpec, specs_of
+from convcheck.sources.opening import OpenModel, open_model
+from convcheck.tensors import TensorSpec, specs_of
 from convcheck.workers.pool import WorkerPool
 
 
@@ -30,7 +24,7 @@ class Inspection:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     operators: dict[str, int]
-    """The number of nodes of each, the commonest first. Empty if the model could not be translated."""
+    """The number of nodes of each operator, the commonest first. Empty if the model could not be translated."""
     weight_bytes: int
     backends: dict[str, Survey]
     notes: tuple[str, ...]
@@ -40,41 +34,37 @@ def inspect(
     model: Any, backends: str | Iterable[str] | None = None, *, data: Any = None, **shared: Unpack[Shared]
 ) -> Inspection:
     """Describe `model`, and ask `backends` (by default, all) what they lack."""
-    job = options.job_of(model, data, shared, Shared)
-    specs = options.specs_of_backends(registry.backend_names() if backends is None else backends)
-    candidates = [_surveyor(spec) for spec in specs]
+    job = make_job(model, data, shared, Shared)
+    specs = unique_specs(registry.backend_names() if backends is None else backends)
+    candidates = [make_candidate(spec).for_survey() for spec in specs]
     with WorkerPool(job.timeout) as pool:
-        source = SourceClient(job.model, pool)
-        translations = Translations(source, pool.scratch, job.cache)
         for candidate in candidates:
             candidate.start(pool)
-        description = source.load()
-        first, dataset = choose_samples(job.feeding, source, translations)
-        results = specs_of(Reference(source, first, dataset, {}).first)
-        made = translations.graph_for(first.inputs)
-        graph = made.graph if isinstance(made, Translation) else None
-        declared = {spec.name: spec for spec in (output_specs(graph) if graph else ()) if spec.shape is not None}
-        return Inspection(
-            model=job.model.label,
-            kind=description.kind,
-            inputs=input_specs(graph) if graph else specs_of(first.inputs),
-            outputs=tuple(declared.get(spec.name, spec) for spec in results),
-            operators=dict(Counter(node.op_type for node in (all_nodes(graph) if graph else ())).most_common()),
-            weight_bytes=weight_bytes(graph) if graph else 0,
-            backends={candidate.name: _survey(candidate, first.inputs, translations) for candidate in candidates},
-            notes=(*description.notes, *dataset.notes, *(() if graph else (str(made),))),
-        )
+        opened = open_model(pool, job.request)
+        return _describe(opened, {candidate.name: _survey(candidate, opened) for candidate in candidates})
 
 
-def _surveyor(spec: Spec) -> BackendCandidate:
-    """An accelerator's table can be read without the accelerator."""
-    if isinstance(make_backend(spec), Offload):
-        spec = Spec(spec.text, spec.name, spec.options | {"simulate": True})
-    return BackendCandidate(spec, make_backend(spec))
-
-
-def _survey(candidate: BackendCandidate, inputs: Tensors, translations: Translations) -> Survey:
+def _survey(candidate: BackendCandidate, model: OpenModel) -> Survey:
     try:
-        return candidate.survey(inputs, translations)
+        return candidate.survey(model.pool, model.translations, model.first.inputs)
     except CheckStopped as error:
         return Survey(lacks=(str(error),))
+
+
+def _describe(model: OpenModel, surveys: dict[str, Survey]) -> Inspection:
+    """Take the shapes from the graph, which may leave some axes free, or else from the first sample."""
+    label = model.source.label
+    description = model.source.description
+    notes = (*description.notes, *model.dataset.notes)
+    outputs = specs_of(model.reference.first)
+    try:
+        graph = model.translations.graph_for(model.first.inputs).graph
+    except Unsupported as error:
+        inputs = specs_of(model.first.inputs)
+        return Inspection(label, description.kind, inputs, outputs, {}, 0, surveys, (*notes, str(error)))
+    declared = {spec.name: spec for spec in output_specs(graph) if spec.shape is not None}
+    outputs = tuple(declared.get(spec.name, spec) for spec in outputs)
+    operators = dict(Counter(node.op_type for node in all_nodes(graph)).most_common())
+    return Inspection(
+        label, description.kind, input_specs(graph), outputs, operators, weight_bytes(graph), surveys, notes
+    )

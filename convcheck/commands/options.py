@@ -1,188 +1,219 @@
-"""The arguments that the commands share, checked before any framework is imported."""
+"""The options that commands share, each declared once.
 
-import json
+A group of options is a `TypedDict`, which types the keyword arguments of the library's functions. The `Option` beside
+each type makes its flag and its setting in a suite file. `--help` imports this module, so it must stay light.
+"""
+
 import os
+import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from convcheck.build.spec import Spec, parse_specs
-from convcheck.cache import Cache
-from convcheck.config import Bounds, Config, override, read_config
-from convcheck.data.reading import Data, reader_of
-from convcheck.data.shapes import parse_input
-from convcheck.defaults import LOCATE_TIME, TIMEOUT
-from convcheck.errors import UsageError, suggestion
-from convcheck.files import require_readable
-from convcheck.graph.plan import Plan, read_plan
-from convcheck.judge.allowance import Tolerance
-from convcheck.judge.rules import Rules
-from convcheck.judge.task import Task
-from convcheck.locate.locator import LocateOptions
-from convcheck.plugins import LoadOptions
-from convcheck.sources.identify import Model, identify
-from convcheck.sources.samples import SampleOptions
-from convcheck.tensors import TensorSpec, spell_shape
-from convcheck.user_code import split_reference
+from convcheck.defaults import CONFIG, LOCATE_TIME, OUT, SAMPLES, TIMEOUT
+
+if TYPE_CHECKING:
+    from convcheck.graph.plan import Plan
+else:
+    Plan = Any
 
 Location = str | os.PathLike[str]
-
-
-class Shared(TypedDict, total=False):
-    """Each is the command line's option of the same name."""
-
-    inputs: str | Iterable[str] | Mapping[str, tuple[int, ...]]
-    samples: int | None
-    batch_size: int | None
-    seed: int
-    preprocess: str | Mapping[str, Any] | None
-    """A preset's name, or the keys of the config's `[images]`."""
-    labels: Location | None
-    expected: Location | None
-    config: Location | None
-    weights: Location | None
-    trust_code: bool
-    timeout: float
-    cache: bool
-    command: str
-    """For the report: what repeats the run."""
-    training: bool
-    signature: str | None
-    outputs: str | Iterable[str] | None
-
-
-class Judging(Shared, total=False):
-    """Those of the commands that judge outputs."""
-
-    atol: float | None
-    rtol: float | None
-    any_order: str | Iterable[str] | None
-    max_accuracy_drop: float | str | None
-    plan: Location | Plan | None
-    locate: bool
-    locate_time: float
-    layers: bool
-    dump: str | Iterable[str] | None
-    reproduce: str | Iterable[str] | None
+NameList = str | Iterable[str]
+"""One name, several joined by commas, or a list of either."""
 
 
 @dataclass(frozen=True)
-class Job:
-    model: Model
-    feeding: SampleOptions
-    config: Config
-    rules: Rules
-    timeout: float
-    notes: tuple[str, ...]
-    wishes: LocateOptions
-    plan: Plan | None
-    cache: Cache
-    command: str
-    arguments: tuple[str, ...]
-    """As they are written in a call, with `data` first."""
+class Option:
+    """How a keyword argument appears on the command line and in a suite file."""
 
-    def spec(self, spec: Spec) -> Spec:
-        """With a target that the config describes spelled out."""
-        table = self.config.targets.get(str(spec.options.get("target")))
-        return spec if table is None else Spec(spec.text, spec.name, spec.options | {"target": json.dumps(table)})
+    type: Any
+    """What the flag is parsed as. `bool` is a switch, and `list[str]` may be repeated."""
+    metavar: str | None
+    help: str
+    default: Any = None
+    """A switch that is on by default gets the flag `--no-NAME`."""
+    flag: str = ""
+    """Set this only if the flag is not the argument's name."""
+    minimum: int | None = None
+    is_time_limit: bool = False
+    """Whether it is a number of seconds, which must be positive."""
+    names_files: bool = False
+    """Whether a value may be a path, which in a suite file is relative to that file. A `Path` always is."""
+    in_suite: bool = True
+    suite_type: Any = None
+    """Set this only if a suite file takes more than the flag does."""
 
 
-def job_of(model: Any, data: Any, arguments: Shared, known: type = Judging) -> Job:
-    shared = cast(Judging, arguments)
-    for name in shared.keys() - known.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument '{name}'.{suggestion(name, known.__annotations__)}")
-    timeout, weights, config_path = shared.get("timeout", TIMEOUT), _path(shared.get("weights")), shared.get("config")
-    if not timeout > 0:
-        raise UsageError(f"--timeout cannot be {timeout}. Give a positive number of seconds.")
-    if weights is not None:
-        require_readable(weights, "--weights")
-    loading = LoadOptions(
-        shared.get("trust_code", False),
-        weights,
-        shared.get("training", False),
-        shared.get("signature"),
-        tuple(spec.name for spec in _inputs(shared) if spec.name),
-        tuple(names_of(shared.get("outputs"))),
-    )
-    identified = identify(model, loading)
-    config = Config() if config_path is None else read_config(Path(config_path))
-    notes = () if config_path is None else (f"settings from {config_path}",)
-    named = (tuple(names_of(shared.get(key))) for key in ("dump", "reproduce"))  # type: ignore[arg-type]
-    wishes = LocateOptions(
-        shared.get("locate", True), shared.get("locate_time", LOCATE_TIME), shared.get("layers", False), *named
-    )
-    if not wishes.seconds > 0:
-        raise UsageError(f"--locate-time cannot be {wishes.seconds}. Give a positive number of seconds.")
-    plan = given if (given := shared.get("plan")) is None or isinstance(given, Plan) else read_plan(Path(given))
-    return Job(
-        identified,
-        _feeding(data, shared, config),
-        config,
-        _rules(config, shared),
-        timeout,
-        notes,
-        wishes,
-        plan,
-        Cache.of(shared.get("cache", True)),
-        shared.get("command", ""),
-        (
-            _spelled(data) if data is None or isinstance(data, str | os.PathLike) else "data",
-            *(f"{key}={_spelled(value)}" for key, value in shared.items() if value is not None),
+class DataSource(TypedDict, total=False):
+    data: Annotated[
+        Any,
+        Option(
+            str,
+            "PATH",
+            "Arrays, images, a recording or file.py:function. Without it, inputs are generated.",
+            names_files=True,
         ),
-    )
+    ]
 
 
-def _spelled(value: object) -> str:
-    return "plan" if isinstance(value, Plan) else repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+class Backends(TypedDict, total=False):
+    backends: Annotated[
+        NameList | None,
+        Option(list[str], "SPEC,…", "Backends, as name[:key=value|:flag]. `convcheck doctor` lists them."),
+    ]
 
 
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location)
+class Ports(TypedDict, total=False):
+    against: Annotated[
+        Any, Option(list[str], "FILE", "A conversion of your own to judge. Repeat for several.", names_files=True)
+    ]
+    map: Annotated[
+        Mapping[str, str] | None,
+        Option(list[str], "SOURCE=PORT", "Pair an input or output with one of --against.", suite_type=dict[str, str]),
+    ]
+    precision: Annotated[str | None, Option(str, "NAME", "What the ports compute in: fp16, bf16 or tf32.")]
 
 
-def names_of(given: str | Iterable[str] | None) -> list[str]:
-    return [name for item in ([given] if isinstance(given, str) else given or ()) for name in item.split(",")]
+class Sampling(TypedDict, total=False):
+    inputs: Annotated[
+        str | Iterable[str] | Mapping[str, tuple[int, ...]],
+        Option(
+            list[str],
+            "[NAME:]SHAPE[:DTYPE]",
+            "An input's shape, such as x:1x3x224x224. Repeat for each.",
+            flag="--input",
+        ),
+    ]
+    samples: Annotated[
+        int | None, Option(int, "N", f"How many samples to generate ({SAMPLES}), or at most to read (all).", minimum=1)
+    ]
+    seed: Annotated[int, Option(int, "N", "The seed of generated inputs.", default=0, minimum=0)]
+    expected: Annotated[Location | None, Option(Path, "FILE", "Polygraphy's saved outputs, as the reference.")]
+    labels: Annotated[Location | None, Option(Path, "FILE", "Images: `name label` lines, or a CSV file.")]
+    preprocess: Annotated[
+        str | Mapping[str, Any] | None,
+        Option(
+            str, "PRESET", "Images: imagenet, inception, clip, caffe, unit or raw.", suite_type=str | dict[str, Any]
+        ),
+    ]
+    """A preset's name, or the keys of the config's `[images]`."""
 
 
-def _inputs(shared: Shared) -> list[TensorSpec]:
-    inputs = shared.get("inputs") or ()
-    if isinstance(inputs, Mapping):
-        inputs = [f"{name}:{spell_shape(shape)}" for name, shape in inputs.items()]
-    return [parse_input(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+class Batching(TypedDict, total=False):
+    batch_size: Annotated[
+        int | None, Option(int, "N", "Rows in a sample, where the model leaves that free.", minimum=1)
+    ]
 
 
-def _feeding(data: Any, shared: Shared, config: Config) -> SampleOptions:
-    samples, batch_size, seed = shared.get("samples"), shared.get("batch_size"), shared.get("seed", 0)
-    for flag, number, least in (("--samples", samples, 1), ("--batch-size", batch_size, 1), ("--seed", seed, 0)):
-        if number is not None and number < least:
-            raise UsageError(f"{flag} cannot be {number}. Give {least} or more.")
-    specs, preprocess = _inputs(shared), shared.get("preprocess")
-    steps = {"preset": preprocess} if isinstance(preprocess, str) else dict(preprocess or {})
-    steps = {key: value for key, value in {**steps, "labels": _path(shared.get("labels"))}.items() if value is not None}
-    expected = _path(shared.get("expected"))
-    if data is None and (steps or expected):
-        raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
-    reader = None if data is None else reader_of(Data(data, override(config.images, steps), bool(steps), expected))
-    is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
-    return SampleOptions(reader, specs, samples, batch_size, seed, is_in_files)
+class Loading(TypedDict, total=False):
+    weights: Annotated[
+        Location | None,
+        Option(Path, "FILE", "A state_dict or safetensors file for file.py:function or torchvision:NAME."),
+    ]
+    training: Annotated[
+        bool, Option(bool, None, "Let a torch model's BatchNorm use each batch's statistics.", default=False)
+    ]
+    signature: Annotated[str | None, Option(str, "NAME", "Which of a SavedModel's signatures to check.")]
+    outputs: Annotated[
+        NameList | None, Option(list[str], "NAME", "An output of a frozen GraphDef. Repeat for each.", flag="--output")
+    ]
+    config: Annotated[Location | None, Option(Path, "FILE", f"Settings; by default {CONFIG}, if it is here.")]
 
 
-def specs_of_backends(backends: str | Iterable[str]) -> list[Spec]:
-    texts = [backends] if isinstance(backends, str) else list(backends)
-    return list({spec.text: spec for text in texts for spec in parse_specs(text)}.values())
+class Permissions(TypedDict, total=False):
+    """These are for the person who runs the command to decide, so a suite file cannot set them."""
+
+    trust_code: Annotated[
+        bool, Option(bool, None, "Let a model file run code while it loads.", default=False, in_suite=False)
+    ]
+    cache: Annotated[
+        bool, Option(bool, None, "Reuse nothing from earlier runs, and keep nothing.", default=True, in_suite=False)
+    ]
 
 
-def _rules(config: Config, given: Judging) -> Rules:
-    """Arguments go before the config, and an output's own tolerance before both."""
-    general = override(
-        Bounds(atol=config.atol, rtol=config.rtol), {"atol": given.get("atol"), "rtol": given.get("rtol")}
-    )
-    own = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
-    names = names_of(given.get("any_order")) or config.any_order
-    task = override(config.task, {"max_accuracy_drop": given.get("max_accuracy_drop")})
-    return Rules(_tolerance(general), own, tuple(names), Task(**task.model_dump()))
+class TimeLimit(TypedDict, total=False):
+    timeout: Annotated[
+        float,
+        Option(
+            float,
+            "SECONDS",
+            "The limit for one build, or for one run of one sample.",
+            default=TIMEOUT,
+            is_time_limit=True,
+        ),
+    ]
 
 
-def _tolerance(bounds: Bounds) -> Tolerance | None:
-    return None if bounds.atol is None and bounds.rtol is None else Tolerance(bounds.atol or 0.0, bounds.rtol or 0.0)
+class Tolerances(TypedDict, total=False):
+    atol: Annotated[float | None, Option(float, "X", "Judge by this absolute tolerance, not by the envelope.")]
+    rtol: Annotated[float | None, Option(float, "X", "Judge by this relative tolerance, not by the envelope.")]
+    any_order: Annotated[
+        NameList | None,
+        Option(str, "OUTPUT,…", "Outputs whose rows may come in any order, together.", suite_type=str | list[str]),
+    ]
+    max_accuracy_drop: Annotated[
+        float | str | None,
+        Option(str, "SHARE", "Fail if top-1 drops by more, as in 0.01 or 1%.", suite_type=float | str),
+    ]
+
+
+class Planning(TypedDict, total=False):
+    plan: Annotated[Location | Plan | None, Option(Path, "FILE", "Apply a plan that repair wrote.")]
+
+
+class Locating(TypedDict, total=False):
+    locate: Annotated[bool, Option(bool, None, "Do not search for the culprits of a failure.", default=True)]
+    locate_time: Annotated[
+        float,
+        Option(float, "SECONDS", "The limit for that search, for each check.", default=LOCATE_TIME, is_time_limit=True),
+    ]
+    layers: Annotated[bool, Option(bool, None, "Measure the local and accumulated error of every node.", default=False)]
+    dump: Annotated[
+        NameList | None, Option(list[str], "NAME", "Save the tensors of a node or module; * is a wildcard.")
+    ]
+    reproduce: Annotated[
+        NameList | None, Option(list[str], "NAME", "Write a reproducer for these nodes, right or wrong.")
+    ]
+
+
+class Execution(TypedDict, total=False):
+    resume: Annotated[bool, Option(bool, None, "Go on with the unfinished run in --out.", default=False)]
+    cluster: Annotated[str | None, Option(str, "ADDRESS|local", "Run on a Ray cluster.")]
+
+
+class Writing(TypedDict, total=False):
+    out: Annotated[Location | None, Option(Path, "DIR", "The folder to write into.", default=Path(OUT))]
+
+
+class Shared(Sampling, Batching, Loading, Permissions, TimeLimit, total=False):
+    """The keyword arguments of every command that opens a model."""
+
+    command: str
+    """The command line that repeats the run, for the report."""
+
+
+class Judging(Shared, Tolerances, Planning, Locating, total=False):
+    """The keyword arguments of every command that judges outputs."""
+
+
+def options_of(*groups: type) -> dict[str, Option]:
+    """Map the name of each argument in these groups to its option."""
+    options = {}
+    for group in groups:
+        for name, hint in typing.get_type_hints(group, include_extras=True).items():
+            if typing.get_origin(hint) is Annotated:
+                options[name] = typing.get_args(hint)[1]
+    return options
+
+
+def flag_of(name: str, option: Option) -> str:
+    if option.flag:
+        return option.flag
+    prefix = "--no-" if option.default is True else "--"
+    return prefix + name.replace("_", "-")
+
+
+def names_in(given: NameList | None) -> list[str]:
+    items = [given] if isinstance(given, str) else given or ()
+    return [name for item in items for name in item.split(",")]

@@ -6,30 +6,28 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from convcheck.build.backends import make_backend
-from convcheck.build.spec import parse_spec
-from convcheck.commands import options
+from convcheck.build.spec import Spec, parse_spec
+from convcheck.commands.job import Job, make_job
 from convcheck.commands.options import Judging, Location
-from convcheck.commands.session import Session
-from convcheck.engine import checks as lineup
-from convcheck.engine.loop import Progress
+from convcheck.engine.running import run_checks
 from convcheck.errors import UsageError
 from convcheck.files import make_folder, write_whole
 from convcheck.graph.plan import Plan
-from convcheck.locate import remedies
-from convcheck.locate.builds import Suspect
-from convcheck.locate.outcome import Outcome
-from convcheck.results import Report
+from convcheck.locate.locating import locate
+from convcheck.locate.remedies import Planner
+from convcheck.progress import Progress
+from convcheck.results import GRAPH_CHECK, Report
 from convcheck.workers.pool import WorkerPool
 
 PLAN_NAME = "plan.json"
-_MOST_ROUNDS = 8
-"""A plan that mends one sample's faults can leave others to show on the next."""
+_MAX_ROUNDS = 8
+"""A plan that fixes the faults of one sample can leave others to show on the next."""
 
 
 @dataclass(frozen=True)
 class Repair:
     report: Report
-    """Of the last run: with the plan, if there is one."""
+    """The report of the last run, which used the plan if there is one."""
     plan: Plan | None
     """None if no plan helps. It has no steps if the backend passes as it is."""
 
@@ -47,48 +45,48 @@ def repair(
     progress: Progress | None = None,
     **arguments: Unpack[Judging],
 ) -> Repair:
-    """`plan` among the arguments is a plan to go on from. With `out`, the plan and the report are written there."""
-    spec, job = parse_spec(backend), options.job_of(model, data, arguments)
+    """Search for a plan under which `backend` passes. With `out`, write the plan and the report there.
+
+    The argument `plan` is an earlier plan to extend.
+    """
+    spec = parse_spec(backend)
+    job = make_job(model, data, arguments)
     if make_backend(spec).source_form:
         raise UsageError(
             f"'{backend}' is not built from the graph, so no plan can apply. Leave its importer option out."
         )
-    folder, job = (
-        None if out is None else make_folder(Path(out)),
-        dataclasses.replace(job, wishes=dataclasses.replace(job.wishes, locate=True)),
-    )
+    folder = None if out is None else make_folder(Path(out))
     with WorkerPool(job.timeout) as pool:
-        session = Session(pool, job, lineup.line_up(job, [spec]), {}, progress)
-        session.is_for_repair = True
-        plan = job.plan or Plan(model=job.model.label, fingerprint=session.fingerprint(), backend=spec.text)
-
-        def extend(suspect: Suspect, outcome: Outcome) -> None:
-            nonlocal plan
-            nodes = {node.name: node for node in suspect.cutter.graph.graph}
-            for culprit, _ in outcome.culprits:
-                if (
-                    remedy := remedies.remedy_for(
-                        suspect, [nodes[name] for name in culprit.nodes], culprit.message, plan
-                    )
-                ) is not None:
-                    plan = plan.with_step(remedy)
-            ranked = [nodes[name] for name in outcome.suspects if name not in plan.nodes("float32")]
-            if not outcome.culprits and (remedy := remedies.fewest_in_float32(suspect, ranked, job.rules, plan)):
-                plan = plan.with_step(remedy)
-
-        session.inquiry.on_found = extend
-        for _ in range(_MOST_ROUNDS):
-            tried, report = plan, session.finish(None, resume=False)
-            if report.passed or plan == tried:
-                break
-            session.line_up(lineup.line_up(dataclasses.replace(job, plan=plan), [spec]))
-    # An accelerator that is not here has been simulated. Its plan is kept, though it cannot be called confirmed.
-    is_mended = all(check.passed or check.status == "unavailable" for check in report.checks) and any(
-        c.passed for c in report.checks[1:]
-    )
+        report, plan = _search(pool, job, spec, progress)
+    result = Repair(report, plan if _is_repaired(report) else None)
     if folder is not None:
-        report = dataclasses.replace(report, folder=str(folder))
-        report.save(folder)
-        if is_mended:
-            write_whole(folder / PLAN_NAME, tried.model_dump_json(indent=1) + "\n")
-    return Repair(report, tried if is_mended else None)
+        result = dataclasses.replace(result, report=dataclasses.replace(report, folder=str(folder)))
+        result.report.save(folder)
+        if result.plan is not None:
+            write_whole(folder / PLAN_NAME, result.plan.model_dump_json(indent=1) + "\n")
+    return result
+
+
+def _search(pool: WorkerPool, job: Job, spec: Spec, progress: Progress | None) -> tuple[Report, Plan]:
+    """Compare and extend the plan in turn, until it passes or stops growing. Return the last report and its plan."""
+    checks = job.checks_for([spec])
+    model = job.open_model(pool, checks, progress).replayable()
+    empty_plan = Plan(model=model.source.label, fingerprint=model.fingerprint(), backend=spec.text)
+    planner = Planner(job.plan or empty_plan, job.rules)
+    job = job.with_locating(search=True, stop_statuses=("crashed", "unsupported"), on_found=planner.extend)
+    envelopes = None
+    for _ in range(_MAX_ROUNDS):
+        tried = planner.plan
+        run = run_checks(model, checks, job.rules, progress, envelopes=envelopes)
+        report = job.annotated(locate(run, job.locating, progress), run.checks)
+        if report.passed or planner.plan == tried:
+            break
+        checks = dataclasses.replace(job, plan=planner.plan).checks_for([spec])
+        envelopes = run.envelopes
+    return report, tried
+
+
+def _is_repaired(report: Report) -> bool:
+    """Tell whether the plan is worth keeping. For an accelerator that is not here, its simulation decides."""
+    has_no_fault = all(check.passed or check.status == "unavailable" for check in report.checks)
+    return has_no_fault and any(check.passed for check in report.checks if check.name != GRAPH_CHECK)

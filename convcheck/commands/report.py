@@ -1,4 +1,4 @@
-"""`report`: a saved run again, alone or against an earlier one."""
+"""`report`: read a saved run, and compare it with an earlier one."""
 
 import dataclasses
 
@@ -9,12 +9,14 @@ from convcheck.stored import read_report
 
 
 def report(path: Location, baseline: Location | None = None, *, out: Location | None = None) -> Report:
-    """With `baseline`, `report.baseline.worse` lists what has got worse. With `out`, its pages are written there."""
+    """Read a saved report. With `out`, write its pages there.
+
+    With `baseline`, the result's `baseline.worse` lists what has got worse since that report.
+    """
     saved = read_report(path)
     if baseline is not None:
-        saved = dataclasses.replace(
-            saved, baseline=Baseline(str(baseline), tuple(regressions(read_report(baseline), saved)))
-        )
+        worse = tuple(regressions(read_report(baseline), saved))
+        saved = dataclasses.replace(saved, baseline=Baseline(str(baseline), worse))
     if out is not None:
         saved.save_pages(out)
     return saved

@@ -1,27 +1,27 @@
-"""`tune`: search for schedules of a model's kernels, into a folder that `relax:tuning=DIR` applies."""
+"""`tune`: search for faster schedules of a model's kernels, which `relax:tuning=DIR` then applies."""
 
 from pathlib import Path
 from typing import Any, Unpack
 
 from convcheck.build.backends import make_backend
-from convcheck.build.builder import BuildRequest
+from convcheck.build.builder import Builder
+from convcheck.build.client import BuilderClient
+from convcheck.build.requests import BuildRequest
 from convcheck.build.spec import parse_spec
-from convcheck.commands import options
+from convcheck.commands.job import make_job
 from convcheck.commands.options import Location, Shared
 from convcheck.defaults import OUT
-from convcheck.engine.candidates import BackendCandidate
-from convcheck.engine.loop import Progress
-from convcheck.errors import CheckStopped, UsageError
+from convcheck.errors import UsageError
 from convcheck.files import make_folder
 from convcheck.plugins import Tuning
-from convcheck.sources.client import SourceClient
-from convcheck.sources.samples import choose_samples
-from convcheck.sources.translations import Translations
+from convcheck.progress import Progress, report_progress
+from convcheck.sources.opening import open_model
 from convcheck.tensors import specs_of
 from convcheck.workers.pool import WorkerPool
+from convcheck.workers.worker import Timeout
 
 FOLDER = "tuning"
-_SECONDS_FOR_A_TRIAL = 20
+_SECONDS_PER_TRIAL = 20
 
 
 def tune(
@@ -34,28 +34,19 @@ def tune(
     progress: Progress | None = None,
     **shared: Unpack[Shared],
 ) -> Tuning:
-    """Adds `trials` to those that `out`/tuning already holds. Raises `CheckStopped` if the model cannot be built."""
-    job, spec, tell = options.job_of(model, data, shared, Shared), parse_spec(backend), progress or (lambda _: None)
+    """Add `trials` to those that `out`/tuning already holds. Raise `CheckStopped` if the model cannot be built."""
+    job = make_job(model, data, shared, Shared)
+    spec = parse_spec(backend)
     if trials < 1:
         raise UsageError(f"--trials cannot be {trials}. Give 1 or more.")
-    candidate = BackendCandidate(spec, make_backend(spec))
-    if not candidate.backend.is_tunable:
+    if not make_backend(spec).is_tunable:
         raise UsageError(f"'{backend}' cannot be tuned. Give relax, with its default pipeline and importer.")
     with WorkerPool(job.timeout, is_timed=True) as pool:
-        tell(f"loading {job.model.label}")
-        candidate.start(pool)
-        source = SourceClient(job.model, pool)
-        translations = Translations(source, pool.scratch, job.cache)
-        first, _ = choose_samples(job.feeding, source, translations)
-        if isinstance(made := translations.graph_for(first.inputs), CheckStopped):
-            raise made
-        source.close()
-        tell(f"tuning for {trials:,} trials")
-        order, folder = (
-            BuildRequest(made.path, specs_of(first.inputs), (), plan=job.plan),
-            make_folder(Path(out, FOLDER)),
-        )
-        result: Tuning = candidate.ask(
-            pool, "tune", order, first.inputs, trials, folder, limit=job.timeout + trials * _SECONDS_FOR_A_TRIAL
-        )
-    return result
+        worker = BuilderClient(spec).start(pool)
+        opened = open_model(pool, job.request, progress, use_stored_outputs=False)
+        inputs = opened.first.inputs
+        request = BuildRequest(opened.translations.graph_for(inputs).path, specs_of(inputs))
+        opened.source.close()
+        report_progress(progress, f"tuning for {trials:,} trials")
+        timeout = Timeout(job.timeout + trials * _SECONDS_PER_TRIAL, "tuning")
+        return worker.call(timeout, Builder.tune, request, inputs, trials, make_folder(Path(out, FOLDER)))

@@ -1,1 +1,1 @@
-"""The loop that runs every check on every sample, and its checkpoint."""
+"""The second step of a command: run every check on every sample, and give each its verdict."""

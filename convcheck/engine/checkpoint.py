@@ -1,4 +1,8 @@
-"""What `--resume` needs: each check's tally, saved between samples."""
+"""The checkpoint for `--resume`: each check's judge and history, saved between samples.
+
+The file holds two pickles. The first describes the run, and holds only strings, so every version can read it and
+refuse a file of another. The second holds the state.
+"""
 
 import importlib
 import io
@@ -9,120 +13,143 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convcheck.data.sample import Sample
-from convcheck.engine.candidates import Candidate
-from convcheck.errors import UsageError, brief
+from convcheck.engine.candidate import Candidate
+from convcheck.errors import CannotResume, Crashed, UsageError, brief
 from convcheck.files import write_whole
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 
 FILE_NAME = "convcheck.resume"
 
-_SECONDS_BETWEEN = 0.5
-_SHARE_OF_THE_TIME = 0.05
-# The file is read with nothing but these: classes that only hold figures, and NumPy's array constructors.
-_PLAIN = {
-    "convcheck.data.sample": "Sample",
-    "convcheck.judge.allowance": "Allowance Choice",
-    "convcheck.judge.case": "Case",
-    "convcheck.judge.error_model": "ErrorStats",
-    "convcheck.judge.measure": "Differences",
-    "convcheck.judge.sensitivity": "Sensitivity _Range",
-    "convcheck.judge.estimate": "EnvelopeEstimate",
-    "convcheck.judge.judge": "OutputResult Judge",
-    "convcheck.judge.task": "Accuracy Task",
-    "convcheck.results": "Change Element Exhibit Offloading Region",
-    "convcheck.build.builder": "BuildInfo",
-    "convcheck.engine.candidates": "History",
-    "convcheck.timing.stopwatch": "Stopwatch",
-    "collections": "Counter",
-    "ml_dtypes": "bfloat16",
-    "numpy": "dtype ndarray",
-    "numpy._core.multiarray": "_reconstruct scalar",
-    "numpy._core.numeric": "_frombuffer",
+_MIN_SECONDS_BETWEEN_SAVES = 0.5
+_MAX_SHARE_OF_TIME = 0.05
+_START_AGAIN = "Run again without --resume."
+
+# Reading a checkpoint must not run code, so it may name only these classes, which hold nothing but data.
+_ALLOWED_CLASSES = {
+    "convcheck.build.requests": {"BuildInfo"},
+    "convcheck.data.sample": {"Sample"},
+    "convcheck.engine.candidate": {"History"},
+    "convcheck.judge.allowance": {"Allowance", "Choice"},
+    "convcheck.judge.case": {"Case"},
+    "convcheck.judge.error_model": {"ErrorStats"},
+    "convcheck.judge.estimate": {"EnvelopeEstimate"},
+    "convcheck.judge.judge": {"Judge", "OutputResult"},
+    "convcheck.judge.measure": {"Differences"},
+    "convcheck.judge.sensitivity": {"Sensitivity", "_Range"},
+    "convcheck.judge.task": {"Accuracy", "Task"},
+    "convcheck.results": {"Change", "Element", "Exhibit", "Offloading", "Region"},
+    "convcheck.timing.stopwatch": {"Stopwatch"},
+    "collections": {"Counter"},
+    "ml_dtypes": {"bfloat16"},
+    "numpy": {"dtype", "ndarray"},
+}
+# NumPy pickles arrays and scalars through private functions, so ask it for them rather than spell their names.
+_NUMPY_CONSTRUCTORS = {
+    (function.__module__, function.__name__): function
+    for function in (np.zeros(1).__reduce__()[0], np.float32(0).__reduce__()[0], np.zeros(1).__reduce_ex__(5)[0])
+    if callable(function)
 }
 
 
 class Checkpoint:
-    """`identity` is all that must be the same for a saved run to be this one. The data is checked as it is read."""
+    """Saves and restores the state of a run. With no `folder` it does nothing.
 
-    def __init__(self, out: Path | None, identity: Mapping[str, str], tallies: dict[Candidate, Judge]) -> None:
-        self._path = None if out is None else out / FILE_NAME
-        self._identity, self._tallies = dict(identity), tallies
-        self._error_models = {tally.error_model.key: tally.error_model for tally in tallies.values()}
+    `identity` maps a name for the user to each thing that must be the same for a saved run to be this one. The data is
+    not among them: it is compared by a running digest as it is read.
+    """
+
+    def __init__(self, folder: Path | None, identity: Mapping[str, str], judges: dict[Candidate, Judge]) -> None:
+        self._path = None if folder is None else folder / FILE_NAME
+        self._identity = dict(identity)
+        self._judges = judges
+        self._error_models = {judge.error_model.key: judge.error_model for judge in judges.values()}
         self._digests: dict[str, int] = {}
-        """For each check, a digest of the samples that it has seen."""
-        self._due = 0.0
+        """For each check, the digest of the samples that it is done with."""
+        self._next_save = 0.0
 
     def restore(self) -> str:
-        """Gives a note for the report."""
+        """Replace the judges and the candidates' histories with the saved ones. Return a note for the report."""
         if self._path is None or not self._path.exists():
             return "there was no unfinished run to resume, so this one started from the first sample"
         try:
             with self._path.open("rb") as file:
-                self._require_same(_Unpickler(file, self._error_models).load())
+                self._require_same_run(_Unpickler(file, self._error_models).load())
                 saved, stats, self._digests = _Unpickler(file, self._error_models).load()
-        except UsageError:
+        except CannotResume:
             raise
         except Exception as error:
-            raise UsageError(f"{self._path} is damaged ({brief(error)}). Run again without --resume.") from error
-        for candidate in self._tallies:
-            self._tallies[candidate], candidate.history = saved[candidate.name]
+            raise CannotResume(f"{self._path} is damaged ({brief(error)}). {_START_AGAIN}") from error
+        for candidate in self._judges:
+            self._judges[candidate], candidate.history = saved[candidate.name]
         for key, error_model in self._error_models.items():
             error_model.stats = stats[key]
-        return f"resumed after sample {max(candidate.history.place for candidate in self._tallies):,}"
+        return f"resumed after sample {max(candidate.history.position for candidate in self._judges):,}"
 
-    def advanced(self, digest: int, sample: Sample) -> int:
+    def next_digest(self, digest: int, sample: Sample) -> int:
+        """Add a sample to the running digest of the data."""
         if self._path is None:
             return digest
         for array in (*sample.inputs.values(), *(sample.expected or {}).values(), sample.labels):
-            digest = digest if array is None else zlib.crc32(array.tobytes(), digest)
+            if array is not None:
+                digest = zlib.crc32(array.tobytes(), digest)
         return digest
 
-    def mark(self, candidate: Candidate, digest: int) -> None:
+    def record_digest(self, candidate: Candidate, digest: int) -> None:
         self._digests[candidate.name] = digest
 
     def require_same_data(self, candidate: Candidate, digest: int | None) -> None:
+        """Check the digest of the samples that the candidate skipped. None means that the data ended among them."""
         if digest != self._digests[candidate.name]:
-            raise UsageError(
-                f"cannot resume {self._path}: the data is not the same, or comes in another order. "
-                "Run again without --resume."
+            raise CannotResume(
+                f"cannot resume {self._path}: the data is not the same, or comes in another order. {_START_AGAIN}"
             )
 
-    def save(self, now: bool = False) -> None:
-        start = time.monotonic()
-        if self._path is None or (start < self._due and not now):
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._next_save:
+            self._save()
+
+    def finish(self) -> None:
+        """Delete the file, unless a check crashed after some samples and can be resumed from there."""
+        if any(isinstance(candidate.stopped, Crashed) and judge.samples for candidate, judge in self._judges.items()):
+            self._save()
+        elif self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+    def _save(self) -> None:
+        if self._path is None:
             return
-        saved = {candidate.name: (tally, candidate.history) for candidate, tally in self._tallies.items()}
+        start = time.monotonic()
+        saved = {candidate.name: (judge, candidate.history) for candidate, judge in self._judges.items()}
         stats = {key: error_model.stats for key, error_model in self._error_models.items()}
         buffer = io.BytesIO()
-        for part in (self._identity, (saved, stats, self._digests)):
-            _Pickler(buffer).dump(part)
+        _Pickler(buffer).dump(self._identity)
+        _Pickler(buffer).dump((saved, stats, self._digests))
         try:
             write_whole(self._path, buffer.getvalue())
         except OSError as error:
             raise UsageError(f"cannot write to {self._path}: {error.strerror}. Pass another --out.") from error
         end = time.monotonic()
-        self._due = end + max(_SECONDS_BETWEEN, (end - start) / _SHARE_OF_THE_TIME)
+        self._next_save = end + max(_MIN_SECONDS_BETWEEN_SAVES, (end - start) / _MAX_SHARE_OF_TIME)
 
-    def discard(self) -> None:
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)
-
-    def _require_same(self, earlier: dict[str, str]) -> None:
-        if changed := [key for key, value in self._identity.items() if earlier.get(key) != value]:
-            raise UsageError(
-                f"cannot resume {self._path}: it was made with other {changed[0]}. Run again without --resume."
-            )
+    def _require_same_run(self, saved: Mapping[str, str]) -> None:
+        for what, value in self._identity.items():
+            if saved.get(what) != value:
+                raise CannotResume(f"cannot resume {self._path}: it was made with other {what}. {_START_AGAIN}")
 
 
 class _Pickler(pickle.Pickler):
+    """Saves an error model by its key, since it holds a handle on a worker."""
+
     def persistent_id(self, value: Any) -> str | None:
         return value.key if isinstance(value, ErrorModel) else None
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BufferedReader, error_models: Mapping[Any, ErrorModel]) -> None:
+    def __init__(self, file: io.BufferedReader, error_models: Mapping[str, ErrorModel]) -> None:
         super().__init__(file)
         self._error_models = error_models
 
@@ -130,6 +157,8 @@ class _Unpickler(pickle.Unpickler):
         return self._error_models[key]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _PLAIN.get(module, "").split():
+        if (module, name) in _NUMPY_CONSTRUCTORS:
+            return _NUMPY_CONSTRUCTORS[module, name]
+        if name not in _ALLOWED_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return getattr(importlib.import_module(module), name)

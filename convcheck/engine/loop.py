@@ -1,162 +1,174 @@
-"""The loop: each sample goes to the reference and to every candidate, and their outputs go to the judge."""
+"""The loop: each sample goes to the reference and to every candidate, and their outputs go to the judges."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from convcheck.data.sample import Dataset, Sample
-from convcheck.engine.candidates import BackendCandidate, Candidate, History
+from convcheck.data.sample import Sample
+from convcheck.engine.candidate import Candidate, Task
 from convcheck.engine.checkpoint import Checkpoint
+from convcheck.engine.checks import Checks
+from convcheck.engine.remote import Remote, RemoteResults
 from convcheck.errors import CheckStopped, listing
 from convcheck.judge.case import Case
 from convcheck.judge.judge import Judge
-from convcheck.results import GRAPH_CHECK
-from convcheck.sources.reference import Reference
-from convcheck.sources.translations import Translations
+from convcheck.progress import Progress, report_progress
+from convcheck.sources.opening import OpenModel
 from convcheck.tensors import Tensors, specs_of
-from convcheck.timing.stopwatch import Stopwatch
-from convcheck.workers.pool import WorkerPool
-
-Progress = Callable[[str], None]
-_Waits = dict[Candidate, Callable[[], Tensors]]
 
 GRAPH_SAMPLES = 100
-"""After so many, a large model's `graph` check rests: every backend that passes has then checked the graph too."""
+"""After this many samples, a large model's `graph` check runs only where a backend looks wrong."""
+_LARGE_MODEL_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What another machine has computed for a sample, under the names of the checks."""
+class _Step:
+    """One sample on its way through the loop."""
 
-    reference: Tensors | None
-    results: Mapping[str, Tensors | CheckStopped]
-    histories: Mapping[str, History]
-
-    def outputs(self, candidate: Candidate) -> Tensors:
-        candidate.history.absorb(self.histories.get(candidate.name, History()))
-        if isinstance(result := self.results[candidate.name], CheckStopped):
-            raise result
-        return result
-
-
-Answers = Callable[[Iterable[Sample], int], Iterator[tuple[Sample, Answer | None]]]
-"""Gets the samples, and how many of the first need no answer."""
+    sample: Sample
+    number: int
+    """Its position in the dataset, from 0."""
+    remote: RemoteResults | None
+    is_first: bool
+    """Whether it is the first to run in this pass, whose time goes to building."""
+    is_serial: bool
+    """Whether the candidates run it one after another."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    pool: WorkerPool
-    reference: Reference
-    translations: Translations
-    tallies: dict[Candidate, Judge]
-    checkpoint: Checkpoint
-    stopwatch: Stopwatch
-    progress: Progress
-    is_large: bool
-    answers: Answers | None
-    """If given, the backends and the reference run elsewhere."""
+class SampleLoop:
+    """Passes over the dataset, each with one group of checks."""
 
-    def run(self, dataset: Dataset, turn: Sequence[Candidate], keeps: Callable[[Candidate], bool]) -> None:
-        """One pass over the data, with these candidates side by side. Each begins after the samples it has seen."""
-        for candidate in turn:
-            if not (self.answers and isinstance(candidate, BackendCandidate)):
-                candidate.start(self.pool)
-        ahead = {candidate: candidate.history.place for candidate in turn}
-        digest, is_first, shapes = 0, True, None
-        samples = self._read(dataset)
-        answered = (
-            self.answers(samples, min(ahead.values(), default=0)) if self.answers else ((s, None) for s in samples)
-        )
-        for number, (sample, answer) in enumerate(answered):
-            if all(candidate.stopped for candidate in turn):
+    def __init__(
+        self,
+        model: OpenModel,
+        judges: dict[Candidate, Judge],
+        checkpoint: Checkpoint,
+        remote: Remote | None,
+        progress: Progress | None,
+    ) -> None:
+        self._model = model
+        self._judges = judges
+        self._checkpoint = checkpoint
+        self._remote = remote
+        self._progress = progress
+        self._is_large = model.weight_bytes > _LARGE_MODEL_BYTES
+
+    def run(self, checks: Checks) -> None:
+        """Make one pass. A resumed check skips the samples that it is done with."""
+        for candidate in checks.ports if self._remote else checks:
+            candidate.start(self._model.pool)
+        resume_at = {candidate: candidate.history.position for candidate in checks if candidate.history.position}
+        digest = 0
+        last_shapes = None
+        for number, (sample, remote) in enumerate(self._samples(checks)):
+            if all(candidate.stopped for candidate in checks):
                 break
-            digest = self.checkpoint.advanced(digest, sample)
-            if running := [c for c in turn if c.stopped is None and number >= ahead.get(c, 0)]:
-                count = f"{number + 1:,}" + (f" of {dataset.size:,}" if dataset.size else "")
-                self.progress(
-                    f"building {listing(c.name for c in running)}" if is_first else f"comparing sample {count}"
-                )
-                # Builds go side by side. A large model's runs can each fill the cores, and would only jostle.
-                in_turn, shapes = self.is_large and shapes == specs_of(sample.inputs), specs_of(sample.inputs)
-                self._compare(sample, answer, running, number, "build" if is_first else "run", in_turn)
-                for candidate in (candidate for candidate in running if candidate.stopped is None):
-                    candidate.history.place = number + 1
-                    self.checkpoint.mark(candidate, digest)
-                self.checkpoint.save()
-                is_first = False
-            for candidate in [candidate for candidate, seen in ahead.items() if seen == number + 1]:
-                self.checkpoint.require_same_data(candidate, digest)
-                del ahead[candidate]
-        for candidate, seen in ahead.items():
-            if seen and candidate.stopped is None:  # The data ended early.
-                self.checkpoint.require_same_data(candidate, None)
-        with self.stopwatch.timing("judge"):
-            for candidate in turn:
-                self.tallies[candidate].settle()
-                if not keeps(candidate):
-                    candidate.close()
+            digest = self._checkpoint.next_digest(digest, sample)
+            if running := checks.only(lambda candidate: candidate.stopped is None and candidate not in resume_at):
+                # New shapes mean builds, which run in parallel. A large model's runs each fill the cores on their own.
+                shapes = specs_of(sample.inputs)
+                is_serial = self._is_large and shapes == last_shapes
+                step = _Step(sample, number, remote, is_first=last_shapes is None, is_serial=is_serial)
+                last_shapes = shapes
+                self._report(step, running)
+                self._compare(step, running)
+                self._advance(step, running, digest)
+            for candidate in [candidate for candidate, position in resume_at.items() if position == number + 1]:
+                self._checkpoint.require_same_data(candidate, digest)
+                del resume_at[candidate]
+        for candidate in resume_at:
+            if candidate.stopped is None:
+                self._checkpoint.require_same_data(candidate, None)
+        with self._model.stopwatch.timing("judge"):
+            for candidate in checks:
+                self._judges[candidate].finish()
 
-    def _read(self, dataset: Dataset) -> Iterator[Sample]:
-        """Files are read a sample ahead. The user's own code stays on the user's thread."""
+    def _samples(self, checks: Checks) -> Iterator[tuple[Sample, RemoteResults | None]]:
+        if self._remote is None:
+            return ((sample, None) for sample in self._read())
+        skipped = min((candidate.history.position for candidate in checks), default=0)
+        return self._remote.run(self._read(), skipped)
+
+    def _read(self) -> Iterator[Sample]:
+        """Read files one sample ahead, on another thread. The user's own code stays on the user's thread."""
+        dataset = self._model.dataset
         samples = dataset.samples()
         if not dataset.is_ours:
             yield from samples
             return
-        coming = self.pool.submit(next, samples, None)
-        while (sample := coming.result()) is not None:
-            coming = self.pool.submit(next, samples, None)
+        reading = self._model.pool.submit(next, samples, None)
+        while (sample := reading.result()) is not None:
+            reading = self._model.pool.submit(next, samples, None)
             yield sample
 
-    def _compare(
-        self,
-        sample: Sample,
-        answer: Answer | None,
-        running: Sequence[Candidate],
-        number: int,
-        stage: str,
-        in_turn: bool,
-    ) -> None:
-        backends = [candidate for candidate in running if isinstance(candidate, BackendCandidate)]
-        resting = [c for c in backends if c.name == GRAPH_CHECK and self._may_rest(number, backends)]
-        waits = self._started([c for c in backends if c not in resting], sample, self.reference.first, answer, in_turn)
-        with self.stopwatch.timing("reference"):
-            reference = (answer and answer.reference) or self.reference.outputs(sample)
-        with self.stopwatch.timing(stage):
-            waits |= self._started([c for c in running if c not in backends], sample, reference, None, in_turn)
-            results = self._collected(waits, sample)
-        case = Case(sample, reference)
-        if resting and any(self.tallies[candidate].doubts(case, outputs) for candidate, outputs in results.items()):
-            results = self._collected(self._started(resting, sample, reference, answer, in_turn), sample) | results
-        with self.stopwatch.timing("judge"):
-            case = Case(sample, reference, next((y for c, y in results.items() if c.name == GRAPH_CHECK), None))
+    def _report(self, step: _Step, running: Checks) -> None:
+        if step.is_first:
+            report_progress(self._progress, f"building {listing(candidate.name for candidate in running)}")
+            return
+        text = f"comparing sample {step.number + 1:,}"
+        if self._model.dataset.size:
+            text += f" of {self._model.dataset.size:,}"
+        report_progress(self._progress, text, "count")
+
+    def _compare(self, step: _Step, checks: Checks) -> None:
+        """Run one sample on the reference and on each check, and hand the outputs to the judges."""
+        stopwatch = self._model.stopwatch
+        resting = [checks.graph] if checks.graph and self._graph_may_rest(step, checks) else []
+        # The backends run while the reference does. They need only its output names, which every sample shares.
+        built = [candidate for candidate in checks.built if candidate not in resting]
+        tasks = self._start_built(built, step, self._model.reference.first)
+        with stopwatch.timing("reference"):
+            reference = (step.remote and step.remote.reference) or self._model.reference.outputs(step.sample)
+        with stopwatch.timing("build" if step.is_first else "run"):
+            tasks |= self._start_here(checks.ports, step, reference)
+            results = _collect(tasks, step.sample)
+        if resting and self._any_may_be_wrong(Case(step.sample, reference), results):
+            results = _collect(self._start_built(resting, step, reference), step.sample) | results
+        with stopwatch.timing("judge"):
+            graph_outputs = results.get(checks.graph) if checks.graph else None
+            case = Case(step.sample, reference, graph_outputs)
             for candidate, outputs in results.items():
-                self.tallies[candidate].take(case, outputs)
+                self._judges[candidate].add_sample(case, outputs)
 
-    def _may_rest(self, number: int, backends: Sequence[BackendCandidate]) -> bool:
-        is_covered = any(
-            c.name != GRAPH_CHECK and not c.backend.source_form and c.precision == "fp32" for c in backends
-        )
-        return self.is_large and number >= GRAPH_SAMPLES and is_covered
+    def _advance(self, step: _Step, checks: Checks, digest: int) -> None:
+        for candidate in checks:
+            if candidate.stopped is None:
+                candidate.history.position = step.number + 1
+                self._checkpoint.record_digest(candidate, digest)
+        self._checkpoint.save_if_due()
 
-    def _started(
-        self, candidates: Sequence[Candidate], sample: Sample, reference: Tensors, answer: Answer | None, in_turn: bool
-    ) -> _Waits:
-        if answer is not None:
-            return {candidate: functools.partial(answer.outputs, candidate) for candidate in candidates}
-        waits: _Waits = {}
+    def _graph_may_rest(self, step: _Step, checks: Checks) -> bool:
+        is_covered = any(candidate.covers_graph for candidate in checks.backends)
+        return self._is_large and step.number >= GRAPH_SAMPLES and is_covered
+
+    def _any_may_be_wrong(self, case: Case, results: dict[Candidate, Tensors]) -> bool:
+        return any(self._judges[candidate].may_be_wrong(case, outputs) for candidate, outputs in results.items())
+
+    def _start_built(self, candidates: Iterable[Candidate], step: _Step, reference: Tensors) -> dict[Candidate, Task]:
+        if step.remote is None:
+            return self._start_here(candidates, step, reference)
+        return {candidate: functools.partial(step.remote.collect, candidate) for candidate in candidates}
+
+    def _start_here(self, candidates: Iterable[Candidate], step: _Step, reference: Tensors) -> dict[Candidate, Task]:
+        """Start the candidates that may run in the background. The others run when their task is called."""
+        pool = self._model.pool
+        tasks = {}
         for candidate in candidates:
             try:
-                task = candidate.task(sample.inputs, reference, self.translations)
-                waits[candidate] = task if in_turn or candidate.runs_here else self.pool.submit(task).result
+                task = candidate.task(pool, self._model.translations, step.sample.inputs, reference)
             except CheckStopped as error:
-                candidate.stop(error, sample)
-        return waits
+                candidate.stop(error, step.sample)
+                continue
+            tasks[candidate] = task if step.is_serial or candidate.is_live else pool.submit(task).result
+        return tasks
 
-    def _collected(self, waits: _Waits, sample: Sample) -> dict[Candidate, Tensors]:
-        results = {}
-        for candidate in sorted(waits, key=lambda candidate: not candidate.runs_here):
-            try:
-                results[candidate] = waits[candidate]()
-            except CheckStopped as error:
-                candidate.stop(error, sample)
-        return results
+
+def _collect(tasks: dict[Candidate, Task], sample: Sample) -> dict[Candidate, Tensors]:
+    """Get each task's outputs, and stop the candidates that raise. Live ports go first, while the workers run."""
+    results = {}
+    for candidate in sorted(tasks, key=lambda candidate: not candidate.is_live):
+        try:
+            results[candidate] = tasks[candidate]()
+        except CheckStopped as error:
+            candidate.stop(error, sample)
+    return results

@@ -67,7 +67,7 @@ class OutputResult:
 
 
 class Judge:
-    """The running results of one check. Call `take` for each sample, then `settle`, then `verdict.conclude`.
+    """The running results of one check. Call `add_sample` for each sample, then `finish` and `verdict.conclude`.
 
     Set `known_to_fail` for a part of a model that has already failed: a gross error then needs no thorough envelope.
     """
@@ -84,14 +84,14 @@ class Judge:
         self.exhibits: list[Exhibit] = []
         self._known_to_fail = known_to_fail
         self._rechecks: list[tuple[float, Case, Tensors]] = []
-        """The worst of the samples that passed screening, each with its z and its outputs, for `settle`."""
+        """The worst of the samples that passed screening, each with its z and its outputs, for `finish`."""
 
     @property
     def failed(self) -> list[str]:
         """The names of the outputs that have failed on any sample."""
         return [name for name, result in self.outputs.items() if result.failed_samples]
 
-    def take(self, case: Case, outputs: Tensors) -> None:
+    def add_sample(self, case: Case, outputs: Tensors) -> None:
         """Judge the check's outputs on one sample."""
         self.samples += 1
         outputs = in_order_of(case.reference, outputs, self.error_model.rules.any_order)
@@ -106,7 +106,7 @@ class Judge:
         else:
             self._screen(case, comparable, estimate)
 
-    def doubts(self, case: Case, outputs: Tensors) -> bool:
+    def may_be_wrong(self, case: Case, outputs: Tensors) -> bool:
         """Return True if the outputs may be wrong, as far as can be told without computing an envelope."""
         estimate = self.error_model.estimate(case)
         if estimate is None and self.error_model.stats.tolerances_only:
@@ -118,7 +118,7 @@ class Judge:
         scores = _largest_z(case, {name: outputs[name] for name in case.reference}, estimate)
         return max(scores.values()) > _SCREENING_LIMIT
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Judge the worst of the samples that passed screening again, by their own envelopes."""
         for _, case, outputs in self._rechecks:
             self._judge_by_envelope(case, outputs)

@@ -74,5 +74,5 @@ def _judge_by_envelope(case: NodeCase, outputs: Tensors) -> Check:
             return brief(error)
 
     judge = Judge(ErrorModel(make_envelope, Rules()))
-    judge.take(Case(Sample(case.inputs, case.name), case.expected), outputs)
+    judge.add_sample(Case(Sample(case.inputs, case.name), case.expected), outputs)
     return conclude(Check(case.name, "inconclusive"), judge, CheckContext())

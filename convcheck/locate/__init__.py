@@ -1,1 +1,1 @@
-"""Finding the nodes that make a check fail, proving it with a reproducer, and finding a plan that repairs it."""
+"""The third step of a command: find the culprits of each check that failed."""

@@ -1,105 +1,155 @@
-"""Pairing the tensors inside the graph with those inside another model: by name, by origin, or by value."""
+"""Pairing the graph's intermediate tensors with those of another model: by name, by origin or by value."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from convcheck.graph.model import Value, name_of
-from convcheck.graph.origin import Origin, origin_of, source_name_of
+from convcheck.graph.origin import origin_of, source_name_of
 from convcheck.locate.parts import Values
+from convcheck.sources.loaded import Intermediates
 from convcheck.tensors import Array, is_float
 
-_SKETCHED = 512
-_SAME = 1e-4
-"""A relative distance below which two tensors are taken to be one."""
-_LEAST_LIKENESS = 0.5
-_Move = tuple[int, int]
-_MOVES: tuple[_Move, ...] = ((0, 0), (-1, 1), (1, -1))
+_SKETCH_SIZE = 512
+"""The number of elements by which two tensors are compared."""
+_SAME_DISTANCE = 1e-4
+"""The relative distance below which two tensors are taken to be the same."""
+_MIN_CORRELATION = 0.5
+_LIKELY_CORRELATION = 0.99
+
+_AxisMove = tuple[int, int]
+"""The source and destination of a channel axis, as for `numpy.moveaxis`."""
+_NO_MOVE: _AxisMove = (0, 0)
+_LAYOUT_MOVES: tuple[_AxisMove, ...] = (_NO_MOVE, (-1, 1), (1, -1))
 
 
 @dataclass(frozen=True)
 class Pair:
+    """The other model's tensor that corresponds to one of the graph's."""
+
     other: str
-    move: _Move
-    """Of the other tensor's channel axis."""
+    """Its name."""
+    move: _AxisMove
+    """What brings it into the graph's layout."""
     distance: float
-    likeness: float
-    """Their correlation."""
+    """The norm of their difference, relative to that of the graph's tensor."""
+    correlation: float
     by: Literal["name", "origin", "value"] = "value"
 
-    def arranged(self, theirs: Values, like: Array) -> Array:
-        array = theirs[self.other]
-        return (np.moveaxis(array, *self.move) if array.ndim > 2 else array).reshape(like.shape).astype(like.dtype)
+    def converted(self, theirs: Values, like: Array) -> Array:
+        """Get the other tensor in the layout, shape and type of the graph's tensor `like`."""
+        return _moved(theirs[self.other], self.move).reshape(like.shape).astype(like.dtype)
 
     @property
     def certainty(self) -> str:
+        """A phrase that says how the pair was found, and how far to trust it."""
         if self.by == "name":
             return "paired by name, which is sure"
-        sureness = "likely" if self.by == "origin" or self.likeness > 0.99 else "a guess"
-        return f"paired by {self.by}, with a correlation of {self.likeness:.3f}, which is {sureness}"
+        sureness = "likely" if self.by == "origin" or self.correlation > _LIKELY_CORRELATION else "a guess"
+        return f"paired by {self.by}, with a correlation of {self.correlation:.3f}, which is {sureness}"
 
 
-def align(values: Sequence[Value], ours: Values, theirs: Values, origins: Mapping[str, Origin]) -> dict[Value, Pair]:
-    sketches: dict[object, list[tuple[str, _Move, Array]]] = {}
-    for name, array in theirs.items():
-        for move in _MOVES if array.ndim > 2 else _MOVES[:1]:
-            moved = np.moveaxis(array, *move) if array.ndim > 2 else array
-            sketches.setdefault(_kind(moved), []).append((name, move, _sketch(moved)))
+@dataclass(frozen=True)
+class _Sketch:
+    """A sample of the elements of one of the other model's tensors, in one layout."""
+
+    name: str
+    move: _AxisMove
+    elements: Array
+
+
+def align(values: Sequence[Value], ours: Values, theirs: Intermediates) -> dict[Value, Pair]:
+    """Pair as many of `values` as possible. Those with the same name or the same values go first."""
+    sketches = _sketches_by_signature(theirs.tensors)
     pairs: dict[Value, Pair] = {}
-    loose: list[tuple[Value, Pair]] = []
+    guesses: list[tuple[Value, Pair]] = []
     for value in values:
         array = ours[name_of(value)]
-        candidates = sorted(_compared(_sketch(array), sketches.get(_kind(array), [])), key=lambda pair: pair.distance)
-        if named := [pair for pair in candidates if pair.other == source_name_of(value)]:
-            pairs[value] = replace(named[0], by="name")
-        elif (
-            is_float(array.dtype)
-            and array.size > 1
-            and candidates
-            and candidates[0].distance < _SAME
-            and candidates[0].likeness
-        ):
-            pairs[value] = candidates[0]
-        elif is_float(array.dtype) and (node := value.producer()) is not None:
-            module = origin_of(node).module
-            for pair in candidates:
-                if module and origins[pair.other].module == module:
-                    loose.append((value, replace(pair, by="origin")))
-                elif pair.likeness > _LEAST_LIKENESS:
-                    loose.append((value, pair))
+        candidates = _compare(_sample_elements(array), sketches.get(_signature(array), []))
+        nearest_first = sorted(candidates, key=lambda pair: pair.distance)
+        if pair := _clear_pair(value, array, nearest_first):
+            pairs[value] = pair
+        elif is_float(array.dtype):
+            guesses += [(value, pair) for pair in _plausible_pairs(value, nearest_first, theirs)]
     taken = {pair.other for pair in pairs.values()}
-    for value, pair in sorted(
-        loose, key=lambda item: (item[1].by != "origin", -round(item[1].likeness, 4), item[1].distance)
-    ):
+    for value, pair in sorted(guesses, key=lambda guess: _rank(guess[1])):
         if value not in pairs and pair.other not in taken:
             pairs[value] = pair
             taken.add(pair.other)
     return {value: pairs[value] for value in values if value in pairs}
 
 
-def _kind(array: Array) -> object:
+def _clear_pair(value: Value, array: Array, nearest_first: Sequence[Pair]) -> Pair | None:
+    """Find a tensor of the same name, or else one with the same values, unless those are all alike."""
+    for pair in nearest_first:
+        if pair.other == source_name_of(value):
+            return replace(pair, by="name")
+    if not nearest_first or not is_float(array.dtype) or array.size <= 1:
+        return None
+    nearest = nearest_first[0]
+    return nearest if nearest.distance < _SAME_DISTANCE and nearest.correlation else None
+
+
+def _plausible_pairs(value: Value, candidates: Sequence[Pair], theirs: Intermediates) -> Iterator[Pair]:
+    """Yield the tensors that come from a module of the same name, or that correlate with this one."""
+    node = value.producer()
+    if node is None:
+        return
+    module = origin_of(node).module
+    for pair in candidates:
+        if module and theirs.origins[pair.other].module == module:
+            yield replace(pair, by="origin")
+        elif pair.correlation > _MIN_CORRELATION:
+            yield pair
+
+
+def _rank(pair: Pair) -> tuple[bool, float, float]:
+    """Make a sort key that puts the most trustworthy guess first."""
+    return pair.by != "origin", -round(pair.correlation, 4), pair.distance
+
+
+def _sketches_by_signature(tensors: Values) -> dict[object, list[_Sketch]]:
+    sketches: dict[object, list[_Sketch]] = {}
+    for name, array in tensors.items():
+        for move in _LAYOUT_MOVES if array.ndim > 2 else (_NO_MOVE,):
+            moved = _moved(array, move)
+            sketches.setdefault(_signature(moved), []).append(_Sketch(name, move, _sample_elements(moved)))
+    return sketches
+
+
+def _moved(array: Array, move: _AxisMove) -> Array:
+    return array if move == _NO_MOVE else np.moveaxis(array, *move)
+
+
+def _signature(array: Array) -> object:
+    """Make the key that two tensors must share to be compared. Axes of size 1 do not count."""
     return tuple(size for size in array.shape if size != 1), is_float(array.dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _places(size: int) -> Array:
-    return np.arange(size) if size <= _SKETCHED else np.random.default_rng(0).integers(size, size=_SKETCHED)
+def _sampled_indices(size: int) -> Array:
+    return np.arange(size) if size <= _SKETCH_SIZE else np.random.default_rng(0).integers(size, size=_SKETCH_SIZE)
 
 
-def _sketch(array: Array) -> Array:
-    return np.nan_to_num(array.flat[_places(array.size)].astype(np.float64), posinf=0, neginf=0)
+def _sample_elements(array: Array) -> Array:
+    return np.nan_to_num(array.flat[_sampled_indices(array.size)].astype(np.float64), posinf=0, neginf=0)
 
 
-def _compared(ours: Array, candidates: list[tuple[str, _Move, Array]]) -> Iterator[Pair]:
-    if not candidates or not ours.size:
+def _compare(ours: Array, sketches: list[_Sketch]) -> Iterator[Pair]:
+    """Compute the distance and correlation between our sampled elements and each sketch."""
+    if not sketches or not ours.size:
         return
-    theirs = np.stack([sketch for *_, sketch in candidates])
-    a, b = ours - ours.mean(), theirs - theirs.mean(1, keepdims=True)
+    theirs = np.stack([sketch.elements for sketch in sketches])
+    ours_centred = ours - ours.mean()
+    theirs_centred = theirs - theirs.mean(1, keepdims=True)
     with np.errstate(all="ignore"):
-        distances = np.nan_to_num(np.linalg.norm(theirs - ours, axis=1) / np.linalg.norm(ours))
-        likenesses = np.nan_to_num((a * b).sum(1) / np.linalg.norm(a) / np.linalg.norm(b, axis=1))
-    for (name, move, _), distance, likeness in zip(candidates, distances, likenesses, strict=True):
-        yield Pair(name, move, float(distance), float(likeness))
+        distances = np.linalg.norm(theirs - ours, axis=1) / np.linalg.norm(ours)
+        products = (ours_centred * theirs_centred).sum(1)
+        correlations = products / np.linalg.norm(ours_centred) / np.linalg.norm(theirs_centred, axis=1)
+    for sketch, distance, correlation in zip(
+        sketches, np.nan_to_num(distances), np.nan_to_num(correlations), strict=True
+    ):
+        yield Pair(sketch.name, sketch.move, float(distance), float(correlation))

@@ -1,4 +1,4 @@
-"""A reproducer: a small model, its inputs, what it should give, and a script that shows the difference."""
+"""Writing reproducers: a small model, its inputs and expected outputs, and a script that shows the difference."""
 
 import io
 import zipfile
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from convcheck.build.backends import GRAPH_SPEC
 from convcheck.build.spec import Spec
 from convcheck.codegen.spelling import literal, remark
 from convcheck.graph import storage
@@ -14,6 +15,7 @@ from convcheck.judge.allowance import LIMIT, by_scale
 from convcheck.locate.outcome import Files
 from convcheck.locate.parts import Part
 from convcheck.locate.runner import Finding
+from convcheck.sources.loaded import Excerpt
 from convcheck.tensors import BFLOAT16, Array, Tensors
 
 _SCRIPT = '''"""{title}
@@ -38,10 +40,11 @@ def main():
     import numpy as np
 
     inputs, expected, allowed = (dict(np.load(HERE / f"{{name}}.npz")) for name in ("inputs", "expected", "allowed"))
-    outputs, status = run(HERE / "{model}", inputs), 0
+    outputs = run(HERE / "{model}", inputs)
     if len(outputs) < len(expected):
         print(f"MISMATCH: {{len(outputs)}} outputs, expected {{len(expected)}}")
         return 1
+    status = 0
     for (name, wanted), got in zip(expected.items(), map(np.asarray, outputs)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             print(f"MISMATCH in {{name!r}}: {{got.dtype}} {{got.shape}}, expected {{wanted.dtype}} {{wanted.shape}}")
@@ -49,7 +52,8 @@ def main():
             continue
         with np.errstate(invalid="ignore"):
             error = np.abs(got.astype(np.float64) - wanted)
-        wrong = ~((got == wanted) | ((got != got) & (wanted != wanted)) | (error <= allowed[name]))
+        both_nan = (got != got) & (wanted != wanted)
+        wrong = ~((got == wanted) | both_nan | (error <= allowed[name]))
         if wrong.any():
             worst = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), wrong.shape)))
             print(f"MISMATCH in {{name!r}}: {{wrong.sum()}} of {{wrong.size}} elements")
@@ -97,49 +101,66 @@ if __name__ == "__main__":
         traceback.print_exc()
         sys.exit(2)
     print(report)
-    statuses = {{check.status for check in report.checks}}
-    sys.exit(1 if statuses & {{"fail", "crashed"}} else 0 if report.passed else 2)
+    if any(check.status in ("fail", "crashed") for check in report.checks):
+        sys.exit(1)
+    sys.exit(0 if report.passed else 2)
 '''
 
 
 def of_graph(part: Part, finding: Finding, title: str, runner: str | None, spec: Spec) -> Files:
-    """`runner` is a backend's `reproducer`. Without one the script goes through convcheck."""
-    inputs = {own.name: part.inputs[own.name] for own in input_specs(part.graph)}
+    """Write a reproducer for a part of the graph.
+
+    `runner` is a backend's `reproducer`, the code that runs the model. Without one, the script calls convcheck.
+    """
+    inputs = {tensor.name: part.inputs[tensor.name] for tensor in input_specs(part.graph)}
     files = {"model.onnx": storage.to_proto(part.graph).SerializeToString()}
-    # NumPy's files have no bfloat16.
-    if runner is None or any(array.dtype == BFLOAT16 for array in (*inputs.values(), *part.expected.values())):
-        script = _THROUGH_CONVCHECK.format(title=remark(title), backends=literal([spec.absolute() or "onnx"]))
-        return files | {"inputs.npz": _npz(inputs), "expected.npz": _npz(part.expected), "repro.py": script.encode()}
-    return files | _with_script("model.onnx", inputs, part.expected, finding, title, runner)
-
-
-def of_code(code: str, inputs: Tensors, expected: Tensors, finding: Finding, title: str, runner: str) -> Files:
-    return {"model.py": code.encode(), **_with_script("model.py", inputs, expected, finding, title, runner)}
-
-
-def _with_script(model: str, inputs: Tensors, expected: Tensors, finding: Finding, title: str, runner: str) -> Files:
-    allowed = {
-        name: np.asarray(LIMIT * (finding.allowances.get(name) or by_scale(y)).unit) for name, y in expected.items()
-    }
-    script = _SCRIPT.format(
-        title=remark(title), crashes=finding.status not in ("fail", "pass"), runner=runner.strip(), model=model
-    )
-    return {
-        "inputs.npz": _npz(inputs),
-        "expected.npz": _npz(expected),
-        "allowed.npz": _npz(allowed),
+    # NumPy's files cannot hold bfloat16.
+    has_bfloat16 = any(array.dtype == BFLOAT16 for array in (*inputs.values(), *part.expected.values()))
+    if runner is not None and not has_bfloat16:
+        return files | _standalone_files("model.onnx", inputs, part.expected, finding, title, runner)
+    backend = "onnx" if spec == GRAPH_SPEC else spec.absolute()  # The `graph` check comes along with any backend.
+    script = _THROUGH_CONVCHECK.format(title=remark(title), backends=literal([backend]))
+    return files | {
+        "inputs.npz": _npz_bytes(inputs),
+        "expected.npz": _npz_bytes(part.expected),
         "repro.py": script.encode(),
     }
 
 
-def _npz(arrays: Mapping[str, Array]) -> bytes:
-    """np.savez would take an array named `file` for its own argument."""
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, array in arrays.items():
-            archive.writestr(f"{name}.npy", npy(array))
+def of_excerpt(excerpt: Excerpt, finding: Finding, title: str, runner: str) -> Files:
+    """Write a reproducer whose model is code in the source's own framework."""
+    files = _standalone_files("model.py", excerpt.inputs, excerpt.expected, finding, title, runner)
+    return {"model.py": excerpt.code.encode(), **files}
+
+
+def npy_bytes(array: Array) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array.astype(np.float32) if array.dtype == BFLOAT16 else array)
     return buffer.getvalue()
 
 
-def npy(array: Array) -> bytes:
-    np.save(buffer := io.BytesIO(), array.astype(np.float32) if array.dtype == BFLOAT16 else array)
+def _standalone_files(
+    model: str, inputs: Tensors, expected: Tensors, finding: Finding, title: str, runner: str
+) -> Files:
+    """Write the data, and a script that needs only the library at fault."""
+    allowed = {}
+    for name, array in expected.items():
+        allowance = finding.allowances.get(name) or by_scale(array)
+        allowed[name] = np.asarray(LIMIT * allowance.unit)
+    crashes = finding.status not in ("fail", "pass")
+    script = _SCRIPT.format(title=remark(title), crashes=crashes, runner=runner.strip(), model=model)
+    return {
+        "inputs.npz": _npz_bytes(inputs),
+        "expected.npz": _npz_bytes(expected),
+        "allowed.npz": _npz_bytes(allowed),
+        "repro.py": script.encode(),
+    }
+
+
+def _npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    """Write an .npz file. `numpy.savez` would mistake an array named `file` for its own argument."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", npy_bytes(array))
     return buffer.getvalue()

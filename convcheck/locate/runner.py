@@ -1,52 +1,64 @@
-"""Running parts of a model on a backend, and judging what they give as a whole run would be judged."""
+"""Running parts of a model in a worker, and judging them with the same `Judge` as a whole model."""
 
+import dataclasses
 import functools
 import itertools
-import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from convcheck.build.backends import GRAPH_SPEC, precision_of
-from convcheck.build.builder import BuildInfo, BuildRequest
+from convcheck.build.builder import Builder
+from convcheck.build.client import BuilderClient
+from convcheck.build.requests import BuildInfo, BuildRequest
 from convcheck.build.spec import Spec
 from convcheck.data.sample import Sample
-from convcheck.engine.candidates import BackendCandidate
+from convcheck.engine.candidate import judged_precision
 from convcheck.engine.envelopes import Envelopes
 from convcheck.errors import CheckStopped, Status
 from convcheck.graph import storage
-from convcheck.graph.model import Node, name_of
+from convcheck.graph.model import Node
+from convcheck.graph.narrowing import LOW_PRECISIONS, Precision
 from convcheck.graph.plan import Plan
-from convcheck.judge.allowance import LIMIT, distance
+from convcheck.judge.allowance import LIMIT
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import ErrorModel
-from convcheck.judge.judge import GROSS, shape_mismatch
+from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
-from convcheck.locate.parts import Cutter, Part, Values, results_of, side_by_side
+from convcheck.judge.task import Task
+from convcheck.judge.verdict import CheckContext, conclude
+from convcheck.locate.parts import Cutter, Part, Values, of_part, results_of, side_by_side
+from convcheck.results import Check
 from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Tensors, specs_of
 from convcheck.workers.pool import WorkerPool
+from convcheck.workers.worker import Timeout
 
 _T = TypeVar("_T")
-_NODES_AT_ONCE = 96
+_P = ParamSpec("_P")
+
+_NODES_PER_BUILD = 96
 
 
 class OutOfTime(Exception):
-    pass
+    """The search has used up its `--locate-time`."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """How one part came out. `status` is `fail` for wrong numbers."""
+    """The result of one part. The dicts are keyed by its outputs, and are empty if it did not run."""
 
     status: Status
     message: str = ""
+    """Why it stopped, or why it fails if that is not for its values."""
     scores: dict[str, float] = field(default_factory=dict)
+    """The largest z."""
     errors: dict[str, float] = field(default_factory=dict)
+    """The largest absolute error."""
     allowances: Allowances = field(default_factory=dict)
-    facts: BuildInfo = field(default_factory=BuildInfo)
+    info: BuildInfo = field(default_factory=BuildInfo)
 
     @property
     def z(self) -> float:
@@ -54,98 +66,98 @@ class Finding:
 
     @property
     def max_abs(self) -> float | None:
+        """The largest error of any output that fails."""
         return max((error for name, error in self.errors.items() if self.scores[name] > LIMIT), default=None)
 
     def of_part(self, number: int) -> "Finding":
-        """Of parts that ran side by side."""
-
-        def own(table: dict[str, _T]) -> dict[str, _T]:
-            return {name.partition(":")[2]: item for name, item in table.items() if name.startswith(f"{number}:")}
-
+        """Extract the result of one of several parts that ran `side_by_side`."""
         if not self.scores:
             return self
-        scores = own(self.scores)
-        return Finding(
-            "fail" if max(scores.values(), default=0) > LIMIT else "pass",
-            "",
-            scores,
-            own(self.errors),
-            own(self.allowances),
-        )
+        scores = of_part(number, self.scores)
+        status: Status = "fail" if max(scores.values(), default=0) > LIMIT else "pass"
+        return Finding(status, "", scores, of_part(number, self.errors), of_part(number, self.allowances))
 
 
 def in_batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    return (items[start : start + _NODES_AT_ONCE] for start in range(0, len(items), _NODES_AT_ONCE))
+    """Split nodes, or parts, into groups that are small enough for one build."""
+    return (items[start : start + _NODES_PER_BUILD] for start in range(0, len(items), _NODES_PER_BUILD))
 
 
 class SubgraphRunner:
-    """One worker, which is started again whenever a part kills it."""
+    """Builds parts in one worker, which is started again whenever a part kills it.
 
-    _numbers = itertools.count()
+    After `seconds`, every method that needs the worker raises `OutOfTime`.
+    """
 
-    def __init__(self, pool: WorkerPool, envelopes: Envelopes, candidate: BackendCandidate, seconds: float) -> None:
-        self.pool, self._envelopes, self._candidate = pool, envelopes, candidate
-        self.deadline = time.monotonic() + seconds
+    _file_numbers = itertools.count()
+
+    def __init__(self, pool: WorkerPool, envelopes: Envelopes, builder: BuilderClient, seconds: float) -> None:
         self.builds: list[int] = []
-        """The number of nodes in each part that was built."""
+        """The number of nodes in each part that was probed."""
+        self._pool = pool
+        self._envelopes = envelopes
+        self._builder = builder
+        self._deadline = time.monotonic() + seconds
 
-    def path(self, suffix: str) -> Path:
-        return self.pool.scratch / f"part-{next(self._numbers)}{suffix}"
+    def close(self) -> None:
+        self._builder.close()
 
-    def saved(self, part: Part) -> Path:
-        storage.save_beside_weights(part.graph, path := self.path(".onnx"))
-        return path
+    def new_path(self, suffix: str) -> Path:
+        return self._pool.scratch / f"part-{next(self._file_numbers)}{suffix}"
 
-    def run(self, spec: Spec, order: BuildRequest, inputs: Tensors) -> tuple[Tensors, BuildInfo]:
-        """Raises `CheckStopped`."""
-        result: tuple[Tensors, BuildInfo] = self._call("run_once", spec, order, inputs)
-        return result
+    def request_for(self, part: Part, plan: Plan | None = None) -> BuildRequest:
+        """Save a part where the worker can read it, and describe its build."""
+        path = self.new_path(".onnx")
+        storage.save_beside_weights(part.graph, path)
+        return BuildRequest(path, specs_of(part.inputs), plan=plan)
 
-    def prepared(self, spec: Spec, part: Part, plan: Plan | None) -> Path:
-        """The graph that the backend gets for the part, after all of our passes."""
-        self._call(
-            "write_prepared",
-            spec,
-            BuildRequest(self.saved(part), specs_of(part.inputs), (), plan=plan),
-            path := self.path(".onnx"),
-        )
-        return path
+    def run(self, spec: Spec, request: BuildRequest, inputs: Tensors) -> tuple[Tensors, BuildInfo]:
+        """Build and run once. May raise `CheckStopped`."""
+        return self._call(Builder.run_once, spec, request, inputs)
+
+    def prepared(self, spec: Spec, part: Part, plan: Plan | None) -> Part:
+        """Put a part through our passes, as for the backend `spec`."""
+        path = self.new_path(".onnx")
+        self._call(Builder.write_prepared, spec, self.request_for(part, plan), path)
+        return dataclasses.replace(part, graph=storage.load(path))
 
     def trace(self, cutter: Cutter, inputs: Tensors, spec: Spec = GRAPH_SPEC, plan: Plan | None = None) -> TensorStore:
-        """Every tensor of the graph, a stretch of nodes at a time."""
-        store = TensorStore(self.path(".tensors"))
+        """Compute every tensor of the graph, a batch of nodes at a time."""
+        store = TensorStore(self.new_path(".tensors"))
         for name, array in inputs.items():
             store.add(name, array)
         for nodes in in_batches(list(cutter.graph.graph)):
-            if outputs := results_of(nodes):
-                part = cutter.part(nodes, store, outputs)
-                order = BuildRequest(self.saved(part), specs_of(part.inputs), (), plan=plan)
-                for name, array in self.run(spec, order, part.inputs)[0].items():
+            if results := results_of(nodes):
+                part = cutter.part(nodes, store, results)
+                outputs, _ = self.run(spec, self.request_for(part, plan), part.inputs)
+                for name, array in outputs.items():
                     store.add(name, array)
         return store
 
     def probe(self, spec: Spec, part: Part, plan: Plan | None = None, rules: Rules | None = None) -> Finding:
+        """Build, run and judge a part. An error of the backend becomes the finding's status."""
         if not part.expected:
             return Finding("pass")
-        path = self.saved(part)
+        request = self.request_for(part, plan)
         self.builds.append(len(part.graph.graph))
         try:
-            got, facts = self.run(spec, BuildRequest(path, specs_of(part.inputs), (), plan=plan), part.inputs)
+            got, info = self.run(spec, request, part.inputs)
         except CheckStopped as error:
             return Finding(error.status, str(error))
-        return self.judge(path, part.inputs, part.expected, got, spec, plan, facts, rules)
+        return self.judge(request.path, part.inputs, part.expected, got, precision_of(spec), plan, info, rules)
 
     def probe_each(
         self, spec: Spec, cutter: Cutter, nodes: Sequence[Node], values: Values, plan: Plan | None
     ) -> Iterator[Finding]:
-        """Each node on the reference's values, many to a build."""
+        """Probe each node on its own, with many in one build. A batch that does not build is split in half."""
         for batch in in_batches(nodes):
             finding = self.probe(spec, side_by_side([cutter.part([node], values) for node in batch]), plan)
             if finding.scores or len(batch) == 1:
                 yield from map(finding.of_part, range(len(batch)))
             else:
-                for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                    yield from self.probe_each(spec, cutter, half, values, plan)
+                middle = len(batch) // 2
+                yield from self.probe_each(spec, cutter, batch[:middle], values, plan)
+                yield from self.probe_each(spec, cutter, batch[middle:], values, plan)
 
     def judge(
         self,
@@ -153,40 +165,52 @@ class SubgraphRunner:
         inputs: Tensors,
         expected: Tensors,
         got: Tensors,
-        spec: Spec,
+        precision: Precision,
         plan: Plan | None = None,
-        facts: BuildInfo | None = None,
+        info: BuildInfo | None = None,
         rules: Rules | None = None,
     ) -> Finding:
-        """Without `graph` there is no envelope."""
-        precision, facts = "fp32" if precision_of(spec) == "fp64" else precision_of(spec), facts or BuildInfo()
-        make = functools.partial(self._envelopes.make_from, graph or "there is no graph", precision, plan)
-        error_model, case = ErrorModel(make, rules or Rules(), precision), Case(Sample(inputs, ""), expected)
-        misfits = {name: fault for name, y in expected.items() if (fault := shape_mismatch(got.get(name), y))}
-        for thorough in (False, True):
-            allowances = error_model.measure(case, thorough)
-            scores = {n: math.inf if n in misfits else allowances[n].worst(got[n], y) for n, y in expected.items()}
-            if not any(LIMIT < z < GROSS for z in scores.values()):
-                break
-        errors = {n: float(distance(got[n], y).max(initial=0)) for n, y in expected.items() if n not in misfits}
-        overflows = error_model.stats.overflows if precision != "fp32" else ()
-        fault = (
-            facts.fault or next(iter(overflows), None) or next((f"its result {why}" for why in misfits.values()), "")
-        )
+        """Judge a part's outputs by the envelope of `graph`, or by the scale-relative default if it has none."""
+        precision = judged_precision(precision)
+        info = info or BuildInfo()
+        rules = dataclasses.replace(rules or Rules(), task=Task())  # A part has no labels to be accurate on.
+        error_model = ErrorModel(functools.partial(self._envelopes.of_graph, graph, precision, plan), rules, precision)
+        judge = Judge(error_model, known_to_fail=True)
+        case = Case(Sample(inputs, ""), expected)
+        judge.add_sample(case, got)
+        verdict = conclude(Check("part", "inconclusive"), judge, CheckContext(fault=info.fault))
         return Finding(
-            "fail" if fault or max(scores.values()) > LIMIT else "pass", fault, scores, errors, allowances, facts
+            status="fail" if verdict.status == "fail" else "pass",  # Only a failure points to a culprit.
+            message=info.fault or _fault_apart_from_values(judge),
+            scores={name: result.z for name, result in judge.outputs.items()},
+            errors={
+                name: result.differences.max_abs
+                for name, result in judge.outputs.items()
+                if result.differences is not None and not result.shape_mismatch
+            },
+            allowances=error_model.measured(case),
+            info=info,
         )
 
-    def _call(self, method: str, *arguments: object) -> Any:
-        if (left := self.deadline - time.monotonic()) <= 0:
+    def _call(self, method: Callable[Concatenate[Builder, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        seconds_left = self._deadline - time.monotonic()
+        if seconds_left <= 0:
             raise OutOfTime
+        timeout = Timeout(min(seconds_left + 1, self._pool.timeout), "building or running a part")
         try:
-            return self._candidate.ask(self.pool, method, *arguments, limit=min(left + 1, self.pool.timeout))
+            return self._builder.running(self._pool).call(timeout, method, *args, **kwargs)
         except CheckStopped:
-            if time.monotonic() > self.deadline:
+            if time.monotonic() > self._deadline:
                 raise OutOfTime from None
             raise
 
 
-def ids_of(nodes: Sequence[Node]) -> tuple[str, ...]:
-    return tuple(map(name_of, nodes))
+def _fault_apart_from_values(judge: Judge) -> str:
+    """Describe a part's first overflow or wrong shape. Return "" if it has neither."""
+    overflows = judge.error_model.stats.overflows
+    if overflows and judge.error_model.precision in LOW_PRECISIONS:
+        return overflows[0]
+    for result in judge.outputs.values():
+        if result.shape_mismatch:
+            return f"its result {result.shape_mismatch}"
+    return ""

@@ -1,4 +1,4 @@
-"""A function on NumPy arrays as a source."""
+"""The source for a plain function of NumPy arrays, which can be run but has no graph."""
 
 import inspect
 from typing import Any
@@ -8,7 +8,7 @@ from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Source
 from convcheck.tensors import Tensors, TensorSpec, named_leaves, to_array
 
-_MOST_UNNAMED_INPUTS = 16
+_MAX_UNNAMED_INPUTS = 16
 
 
 class CallableSource(Source):
@@ -16,14 +16,14 @@ class CallableSource(Source):
         self._function = function
         try:
             self._parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # A builtin may not say.
+        except ValueError:  # Some builtins have no signature.
             self._parameters = [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
 
     def describe(self) -> Description:
         inputs: list[TensorSpec] = []
         for parameter in self._parameters:
             if parameter.kind == parameter.VAR_POSITIONAL:
-                inputs += [TensorSpec(f"{parameter.name}.{n}", optional=True) for n in range(_MOST_UNNAMED_INPUTS)]
+                inputs += [TensorSpec(f"{parameter.name}.{n}", optional=True) for n in range(_MAX_UNNAMED_INPUTS)]
             elif parameter.kind != parameter.VAR_KEYWORD:
                 inputs.append(TensorSpec(parameter.name, optional=parameter.default is not parameter.empty))
         return Description("callable", "callable", tuple(inputs), positional=True)

@@ -1,25 +1,26 @@
-"""Opening a model. A file is loaded in a worker; a live model stays in the caller's process."""
+"""A source, as the main process sees it. A file is loaded in a worker, and a live model stays in this process."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar
 
 from convcheck.cache import digest_of_files
 from convcheck.errors import ConvcheckError, Crashed, UsageError, brief
-from convcheck.graph.origin import Origin
 from convcheck.plugins import Description, Step
-from convcheck.sources.identify import Model
-from convcheck.sources.loaded import Excerpt, LoadedSource
-from convcheck.sources.tensor_store import TensorStore
+from convcheck.sources.identify import ModelRef
+from convcheck.sources.loaded import Excerpt, Intermediates, LoadedSource
 from convcheck.tensors import Tensors, TensorSpec
 from convcheck.timing.latency import TimingOptions
 from convcheck.user_code import split_reference
 from convcheck.workers.pool import WorkerPool
-from convcheck.workers.worker import SLOWEST_START, Worker
+from convcheck.workers.worker import Timeout, Worker
 
-_SPECIAL_OPTIONS = {
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+
+_OPTIONS_FOR_SOME_MODELS = {
     "training": ("--training", "a torch nn.Module"),
     "signature": ("--signature", "a SavedModel"),
     "outputs": ("--output", "a frozen GraphDef"),
@@ -27,115 +28,137 @@ _SPECIAL_OPTIONS = {
 
 
 class SourceClient:
-    """A source, seen from the comparison. A framework's own exception reaches the caller as `Crashed`."""
+    """Calls a `LoadedSource`, wherever it lives. A framework's own exception reaches the caller as `Crashed`.
 
-    def __init__(self, model: Model, pool: WorkerPool) -> None:
+    Constructing one begins to load a file in the background. A live model is loaded by `load`.
+    """
+
+    def __init__(self, model: ModelRef, pool: WorkerPool) -> None:
         self.label = model.label
-        self._model, self._pool = model, pool
-        self._loaded: LoadedSource | None = None
-        self._worker: Worker | None = None if model.is_live else pool.spawn(model.label)
+        self._model = model
+        self._pool = pool
+        self._files = _files_of(model)
+        self._stamps_at_load = self._stamps()
         self._description: Description | None = None
-        whole = (
-            model.given.parent
-            if isinstance(model.given, Path) and model.given.name == "saved_model.pb"
-            else model.given
-        )
-        self._files = [path for path in (whole, model.options.weights) if isinstance(path, Path)]
-        self._loaded_from = self._stamps()
-
-    @property
-    def is_live(self) -> bool:
-        return self._model.is_live
+        self._in_process: LoadedSource | None = None
+        self._worker = None if model.is_live else self._spawn()
 
     @property
     def description(self) -> Description:
         return self._description or self.load()
 
     def load(self) -> Description:
+        """Wait until the model is loaded, and check that the load options apply to it."""
         try:
             if self._worker is None:
-                self._loaded = LoadedSource(self._model)
+                self._in_process = LoadedSource(self._model)
             else:
-                self._worker.hold(LoadedSource, self._model, limit=self._pool.timeout)
+                self._worker.wait_until_ready()
         except Crashed as error:
             raise UsageError(f"cannot load {self.label}: {error}. Check that its own framework loads it.") from error
-        description: Description = self._call("describe", doing="starting")
-        for option, (flag, kinds) in _SPECIAL_OPTIONS.items():
+        description = self._call("starting", LoadedSource.describe)
+        for option, (flag, kind) in _OPTIONS_FOR_SOME_MODELS.items():
             if getattr(self._model.options, option) and option not in description.took:
-                raise UsageError(f"{flag} is for {kinds}, and {self.label} is none ({description.kind}). Leave it out.")
+                raise UsageError(
+                    f"{flag} is for {kind}, and {self.label} is not one ({description.kind}). Leave it out."
+                )
         self._description = description
         return description
 
-    def revive(self) -> None:
-        """Load the model again if its worker has died, which says nothing against its next call."""
-        if self._worker is not None and not self._worker.alive:
-            self._worker = self._pool.spawn(self.label)
+    def restart_if_dead(self) -> None:
+        """Load the model again if its worker has died. A call that killed it says nothing about the next one."""
+        if self._worker is not None and not self._worker.process.is_alive:
+            self._worker = self._spawn()
             self.load()
 
     def close(self) -> None:
         if self._worker is not None:
-            self._worker.kill()
+            self._worker.process.kill()
 
-    def fingerprint(self) -> str | None:
-        digest: str | None = self._call("fingerprint", doing="reading its weights")
-        return digest
-
-    def contents(self) -> object:
-        """All that its graph depends on, or None if that is code which may read anything."""
-        given, options = self._model.given, self._model.options
-        if self.is_live or options.trust_code or not self.description.self_contained or split_reference(str(given)):
+    def cache_key(self) -> object:
+        """Describe all that the translation depends on. Return None if that includes code, which may read anything."""
+        model = self._model
+        runs_code = model.is_live or model.options.trust_code or split_reference(str(model.given))
+        if runs_code or not self.description.self_contained:
             return None
         digest = digest_of_files(self._files)
-        if self._stamps() != self._loaded_from:  # It has been saved again since it was loaded.
+        if self._stamps() != self._stamps_at_load:  # The file has been saved again since it was loaded.
             return None
-        return given if isinstance(given, str) else "", digest, dataclasses.replace(options, weights=None)
+        name = model.given if isinstance(model.given, str) else ""
+        return name, digest, dataclasses.replace(model.options, weights=None)
 
-    def _stamps(self) -> list[tuple[int, int]]:
-        files = (file for path in self._files for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
-        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
-
-    def time(self, inputs: Tensors, protocol: TimingOptions) -> list[float]:
-        seconds: list[float] = self._call("time", inputs, protocol, doing="running")
-        return seconds
+    def fingerprint(self) -> str | None:
+        return self._call("reading its weights", LoadedSource.fingerprint)
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
-        guesses: Sequence[tuple[TensorSpec, ...]] = self._call("guess_inputs", doing="reading its layers")
-        return guesses
+        return self._call("reading its layers", LoadedSource.guess_inputs)
 
     def run(self, inputs: Tensors) -> Tensors:
-        outputs: Tensors = self._call("run", inputs, doing="running")
-        return outputs
+        return self._call("running", LoadedSource.run, inputs)
+
+    def time(self, inputs: Tensors, options: TimingOptions) -> list[float]:
+        return self._call("running", LoadedSource.time, inputs, options)
 
     def translate(self, inputs: Tensors, path: Path) -> None:
-        self._call("translate", inputs, path, doing="translating")
+        self._call_exporter("translating", LoadedSource.translate, inputs, path)
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
-        self._call("export", form, inputs, path, doing="exporting")
+        self._call_exporter("exporting", LoadedSource.export, form, inputs, path)
 
-    def trace(self, inputs: Tensors, path: Path) -> tuple[TensorStore, dict[str, Origin]]:
-        traced: tuple[TensorStore, dict[str, Origin]] = self._call(
-            "trace", inputs, path, doing="reading its inner tensors"
-        )
-        return traced
+    def trace(self, inputs: Tensors, path: Path) -> Intermediates:
+        return self._call_exporter("reading its intermediate tensors", LoadedSource.trace, inputs, path)
 
     def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
-        steps: Sequence[Step] = self._call("steps", form, inputs, doing="exporting")
-        return steps
+        return self._call_exporter("exporting", LoadedSource.steps, form, inputs)
 
     def excerpt(self, form: str, inputs: Tensors, names: Sequence[str], path: Path) -> Excerpt:
-        excerpt: Excerpt = self._call("excerpt", form, inputs, names, path, doing="exporting a part")
-        return excerpt
+        return self._call_exporter("exporting a part", LoadedSource.excerpt, form, inputs, names, path)
 
-    def _call(self, method: str, *arguments: Any, doing: str) -> Any:
-        # An exporter imports much of its framework on first use.
-        is_export = method in ("translate", "export", "trace", "steps", "excerpt")
+    def _call(
+        self, activity: str, method: Callable[Concatenate[LoadedSource, _P], _R], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
         if self._worker is not None:
-            limit = max(self._pool.timeout, SLOWEST_START) if is_export else self._pool.timeout
-            return self._worker.call(method, *arguments, doing=doing, limit=limit)
-        try:
-            with self._pool.logging_prints() if is_export else contextlib.nullcontext():
-                return getattr(self._loaded, method)(*arguments)
-        except ConvcheckError:
-            raise
-        except Exception as error:
-            raise Crashed(brief(error)) from error
+            return self._worker.call(Timeout(self._pool.timeout, activity), method, *args, **kwargs)
+        assert self._in_process is not None, "load() comes first"
+        with _errors_as_crashes():
+            return method(self._in_process, *args, **kwargs)
+
+    def _call_exporter(
+        self, activity: str, method: Callable[Concatenate[LoadedSource, _P], _R], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """Call a method that exports. An exporter imports much of its framework on first use, and prints a lot."""
+        if self._worker is not None:
+            return self._worker.call(Timeout(self._pool.start_timeout, activity), method, *args, **kwargs)
+        with _errors_as_crashes(), self._pool.printing_to_log():
+            return self._call(activity, method, *args, **kwargs)
+
+    def _spawn(self) -> Worker[LoadedSource]:
+        return self._pool.spawn(self.label, LoadedSource, self._model)
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        """List the size and time of each of the model's files."""
+        files = []
+        for path in self._files:
+            files += sorted(path.rglob("*")) if path.is_dir() else [path]
+        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+
+
+def _files_of(model: ModelRef) -> list[Path]:
+    """List the files and folders that a model is loaded from."""
+    files = []
+    if isinstance(model.given, Path):
+        files.append(model.given.parent if model.given.name == "saved_model.pb" else model.given)
+    if model.options.weights is not None:
+        files.append(model.options.weights)
+    return files
+
+
+@contextlib.contextmanager
+def _errors_as_crashes() -> Iterator[None]:
+    """Report a live model's exceptions as a worker would."""
+    try:
+        yield
+    except ConvcheckError:
+        raise
+    except Exception as error:
+        raise Crashed(brief(error)) from error

@@ -1,7 +1,7 @@
 """Recognising a model before any framework is imported."""
 
-import dataclasses
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck import registry
@@ -11,12 +11,14 @@ from convcheck.plugins import Frontend, LoadOptions
 from convcheck.user_code import split_reference
 
 
-@dataclasses.dataclass(frozen=True)
-class Model:
-    """A model as the user gave it, known to be of a kind that can be opened."""
+@dataclass(frozen=True)
+class ModelRef:
+    """A model as the user gave it, of a kind that can be loaded."""
 
     given: object
+    """A `Path`, a `file.py:function` or `scheme:name` string, or a live object."""
     label: str
+    """Its name in messages and reports."""
     options: LoadOptions
 
     @property
@@ -24,42 +26,51 @@ class Model:
         return not isinstance(self.given, Path | str)
 
 
-def identify(given: object, options: LoadOptions) -> Model:
-    """Refuse what no frontend will take, before any framework is imported."""
+def identify(given: object, options: LoadOptions) -> ModelRef:
+    """Check that `given` is a model that can be loaded, and raise `UsageError` if not."""
     if not isinstance(given, str | os.PathLike):
-        if find_frontend(given) is None and not callable(given):
+        if not is_live_model(given):
             raise UsageError(f"a {type(given).__name__} is not a model. Give a path, a live model or a callable.")
-        return _without_weights(Model(given, getattr(given, "__name__", type(given).__name__), options))
+        label = getattr(given, "__name__", type(given).__name__)
+        _refuse_weights(label, options)
+        return ModelRef(given, label, options)
     text = os.fspath(given)
     if reference := split_reference(text):
         require_readable(reference[0], "model")
-        return Model(text, text, options)
-    path = Path(text)
+        return ModelRef(text, text, options)
     if find_frontend(text) is not None:
-        return Model(text, text, options)
+        return ModelRef(text, text, options)
+    path = Path(text)
     require_readable(path, "model")
     if find_frontend(path) is None:
-        raise UsageError(_foreign(path))
-    return _without_weights(Model(path, text, options))
+        raise UsageError(_why_no_model(path))
+    _refuse_weights(text, options)
+    return ModelRef(path, text, options)
 
 
-def _without_weights(model: Model) -> Model:
-    if model.options.weights is not None:
-        raise UsageError(
-            f"{model.label} has weights of its own. --weights goes with file.py:function or torchvision:NAME."
-        )
-    return model
+def frontends() -> list[Frontend]:
+    return [frontend_class() for frontend_class in registry.frontend_classes()]
 
 
-def _foreign(path: Path) -> str:
+def find_frontend(given: object) -> Frontend | None:
+    return next((frontend for frontend in frontends() if frontend.recognises(given)), None)
+
+
+def is_live_model(given: object) -> bool:
+    """Tell whether `given` is a framework's model object, or any other callable."""
+    return not isinstance(given, str | Path) and (find_frontend(given) is not None or callable(given))
+
+
+def _refuse_weights(label: str, options: LoadOptions) -> None:
+    if options.weights is not None:
+        raise UsageError(f"{label} has weights of its own. --weights goes with file.py:function or torchvision:NAME.")
+
+
+def _why_no_model(path: Path) -> str:
     if path.suffix == ".py":
         return f"{path} needs the name of a function that returns the model. Write {path}:function."
     if path.is_file() and first_bytes(path, 30).startswith(b"version https://git-lfs"):
         return f"{path} is a Git LFS pointer, not the model. Run git lfs pull."
-    kinds = "; ".join(frontend.reads for frontend in registry.frontends())
+    forms = "; ".join(frontend.reads for frontend in frontends())
     what = "a folder that holds no model" if path.is_dir() else "not a model"
-    return f"{path} is {what} that convcheck reads. Give one of: {kinds}; file.py:function."
-
-
-def find_frontend(given: object) -> Frontend | None:
-    return next((frontend for frontend in registry.frontends() if frontend.recognises(given)), None)
+    return f"{path} is {what} that convcheck reads. Give one of: {forms}; file.py:function."

@@ -1,71 +1,89 @@
-"""A source inside the process that loaded it."""
+"""A source inside the process that loaded it. Its graphs and inner tensors leave that process as files."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.errors import Unsupported, UsageError
 from convcheck.graph import storage
 from convcheck.graph.origin import Origin
-from convcheck.plugins import Source
+from convcheck.plugins import Description, Source, Step
 from convcheck.sources.callables import CallableSource
-from convcheck.sources.identify import Model, find_frontend
+from convcheck.sources.identify import ModelRef, find_frontend, is_live_model
 from convcheck.sources.tensor_store import TensorStore
-from convcheck.tensors import Tensors
+from convcheck.tensors import Tensors, TensorSpec
 from convcheck.timing.latency import TimingOptions, timings
 from convcheck.user_code import call_user_code, load_object, split_reference
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
+class Intermediates:
+    """The tensors inside a model on one sample, and where each one comes from."""
+
+    tensors: TensorStore
+    origins: dict[str, Origin]
+
+
+@dataclass(frozen=True)
 class Excerpt:
-    """A part of a source, exported to `path`, with its graph if it has one."""
+    """Some operators of a source, as a model of their own."""
 
     path: Path
+    """Its export."""
     graph: Path | None
+    """Its translation, if it has one."""
     inputs: Tensors
     expected: Tensors
+    """What the source's framework computes for it."""
     code: str
     runner: str | None
+    """`code` and `runner` are those of `SourcePart`, for a reproducer."""
 
 
 class LoadedSource:
-    """A source, in whichever process holds it. Graphs leave it as files."""
+    """The object in a source's worker. For a live model it is in the caller's process."""
 
-    def __init__(self, model: Model) -> None:
-        given, example = model.given, None
-        if isinstance(given, str) and (reference := split_reference(given)):
-            given = call_user_code(load_object(*reference), reference[0])
-            if isinstance(given, tuple) and len(given) == 2:
-                given, example = given
-            if isinstance(given, str | Path) or (find_frontend(given) is None and not callable(given)):
-                raise UsageError(
-                    f"{model.label} returned a {type(given).__name__}. "
-                    "Return a model, or a model and a tuple of example inputs."
-                )
-        frontend = find_frontend(given)
-        self._source: Source = frontend.load(given, model.options, example) if frontend else CallableSource(given)
-        self.describe, self.run = self._source.describe, self._source.run
-        self.fingerprint, self.steps = self._source.fingerprint, self._source.steps
-        self.guess_inputs, self.export = self._source.guess_inputs, self._source.export
+    def __init__(self, model: ModelRef) -> None:
+        self._source = _load(model)
+
+    def describe(self) -> Description:
+        return self._source.describe()
+
+    def fingerprint(self) -> str | None:
+        return self._source.fingerprint()
+
+    def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
+        return self._source.guess_inputs()
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return self._source.run(inputs)
 
     def translate(self, inputs: Tensors, path: Path) -> None:
         storage.save(self._source.translate(inputs), path)
 
-    def time(self, inputs: Tensors, protocol: TimingOptions) -> list[float]:
-        if protocol.end_to_end:
-            return timings(lambda: self._source.run(inputs), protocol)
-        with self._source.resident(inputs) as run:
-            return timings(run, protocol)
+    def export(self, form: str, inputs: Tensors, path: Path) -> None:
+        self._source.export(form, inputs, path)
 
-    def trace(self, inputs: Tensors, path: Path) -> tuple[TensorStore, dict[str, Origin]]:
-        store, origins = TensorStore(path), {}
+    def steps(self, form: str, inputs: Tensors) -> Sequence[Step]:
+        return self._source.steps(form, inputs)
+
+    def time(self, inputs: Tensors, options: TimingOptions) -> list[float]:
+        if options.end_to_end:
+            return timings(lambda: self._source.run(inputs), options)
+        with self._source.resident(inputs) as run:
+            return timings(run, options)
+
+    def trace(self, inputs: Tensors, path: Path) -> Intermediates:
+        """Run the model, and store the tensors inside it in the file `path`."""
+        traced = Intermediates(TensorStore(path), {})
         for tensor in self._source.intermediates(inputs):
-            store.add(tensor.name, tensor.array)
-            origins[tensor.name] = tensor.origin
-        return store, origins
+            traced.tensors.add(tensor.name, tensor.array)
+            traced.origins[tensor.name] = tensor.origin
+        return traced
 
     def excerpt(self, form: str, inputs: Tensors, names: Sequence[str], path: Path) -> Excerpt:
+        """Cut out the named steps and run them. Unless `form` is `graph`, export them to `path` too."""
         part = self._source.part(form, inputs, names)
         graph: Path | None = None
         if form != "graph":
@@ -74,3 +92,19 @@ class LoadedSource:
                 storage.save(part.source.translate(part.inputs), path.with_suffix(".onnx"))
                 graph = path.with_suffix(".onnx")
         return Excerpt(path, graph, part.inputs, part.source.run(part.inputs), part.code, part.runner)
+
+
+def _load(model: ModelRef) -> Source:
+    given = model.given
+    example = None
+    if isinstance(given, str) and (reference := split_reference(given)):
+        given = call_user_code(load_object(*reference), reference[0])
+        if isinstance(given, tuple) and len(given) == 2:
+            given, example = given
+        if not is_live_model(given):
+            raise UsageError(
+                f"{model.label} returned a {type(given).__name__}. "
+                "Return a model, or a model and a tuple of example inputs."
+            )
+    frontend = find_frontend(given)
+    return CallableSource(given) if frontend is None else frontend.load(given, model.options, example)

@@ -1,8 +1,9 @@
-"""Pairing a port's inputs and outputs with the source's."""
+"""Pairing a port's inputs and outputs with the source's. Here `ours` is the source's name, and `theirs` the port's."""
 
 import contextlib
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,161 +11,214 @@ from convcheck.errors import Crashed, Failed, UsageError, listing
 from convcheck.plugins import Description, Runner
 from convcheck.tensors import Array, Tensors, TensorSpec, show_shape
 
-_LAYOUTS: dict[str, tuple[int, int]] = {"channels-last": (1, -1), "channels-first": (-1, 1)}
-"""The move of the channel axis that takes the source's layout to the port's."""
+
+@dataclass(frozen=True)
+class _Layout:
+    """A port's layout that differs from the source's."""
+
+    name: str
+    source_axis: int
+    """The channel axis in the source."""
+    port_axis: int
+
+    def to_port(self, array: Array) -> Array:
+        return np.moveaxis(array, self.source_axis, self.port_axis)
+
+    def to_source(self, array: Array) -> Array:
+        return np.moveaxis(array, self.port_axis, self.source_axis)
+
+
+_LAYOUTS = (_Layout("channels-last (NHWC)", 1, -1), _Layout("channels-first (NCHW)", -1, 1))
 
 
 class Pairing:
-    """By `renamed`, then by name, then by position where shapes leave no doubt. The first sample decides."""
+    """Runs a port on the source's inputs, and returns its outputs as the source would name and lay them out.
 
-    def __init__(self, label: str, port: Description, renamed: Mapping[str, str]) -> None:
-        self._label, self._port, self._renamed = label, port, renamed
+    Tensors are paired by `--map`, then by name, then by position where shapes leave no doubt. The first sample decides.
+    """
+
+    def __init__(self, label: str, port: Description, name_map: Mapping[str, str]) -> None:
+        self.notes: list[str] = []
+        self._label = label
+        self._port = port
+        self._name_map = name_map
         self._inputs: dict[str, TensorSpec] | None = None
         self._outputs: dict[str, str] | None = None
-        self._layout: str | None = None
-        self._moved: set[str] = set()
-        self.notes: tuple[str, ...] = ()
+        self._layout: _Layout | None = None
+        self._transposed_inputs: set[str] = set()
 
     def run(self, runner: Runner, inputs: Tensors, reference: Tensors) -> Tensors:
-        """The port's outputs, under the names and in the layout of the reference."""
+        """Run the port, and return its outputs under the names and in the layout of the reference."""
         results = self._first_run(runner, inputs) if self._inputs is None else runner(self.feed(inputs))
         if self._outputs is None:
             self._outputs = self.pair_outputs(results, reference)
-        paired = {ours: theirs for ours, theirs in self._outputs.items() if theirs in results and ours in reference}
-        return {ours: self._restored(results[theirs], reference[ours]) for ours, theirs in paired.items()}
+        return {
+            ours: self._in_source_layout(results[theirs], reference[ours])
+            for ours, theirs in self._outputs.items()
+            if theirs in results and ours in reference
+        }
+
+    def feed(self, inputs: Tensors) -> Tensors:
+        """Convert the source's inputs to the port's names, layout and types."""
+        assert self._inputs is not None
+        converted = {}
+        for name, spec in self._inputs.items():
+            array = inputs[name]
+            if self._layout is not None and name in self._transposed_inputs:
+                array = self._layout.to_port(array)
+            converted[spec.name] = self._cast(array, spec)
+        return converted
+
+    def pair_outputs(self, results: Tensors, reference: Tensors) -> dict[str, str]:
+        """Map the reference's output names to those of `results`."""
+
+        def fits(ours: str, theirs: str) -> bool:
+            result = self._in_source_layout(results[theirs], reference[ours])
+            return (result.shape, result.dtype) == (reference[ours].shape, reference[ours].dtype)
+
+        pairs = self._pair("output", list(reference), list(results), fits)
+        if extra := [name for name in results if name not in pairs.values()]:
+            self.notes.append(f"outputs that the source lacks were not compared: {listing(extra)}")
+        return pairs
 
     def _first_run(self, runner: Runner, inputs: Tensors) -> Tensors:
+        """Pair the inputs, find the port's layout, and run it."""
         self._inputs = self._pair_inputs(inputs)
         for name, spec in self._inputs.items():
-            if not spec.admits(inputs[name].shape):
-                self._layout = _layout_admitted(spec, inputs[name])
-                if self._layout is None:
-                    raise Failed(
-                        f"its input '{spec.name}' has shape {show_shape(spec.shape)}, "
-                        f"and the sample has {show_shape(inputs[name].shape)}"
-                    )
-                self._moved.add(name)
+            if spec.admits(inputs[name].shape):
+                continue
+            self._layout = _layout_that_fits(spec, inputs[name])
+            if self._layout is None:
+                raise Failed(
+                    f"the port's input '{spec.name}' has shape {show_shape(spec.shape)}, "
+                    f"and the sample has {show_shape(inputs[name].shape)}"
+                )
+            self._transposed_inputs.add(name)
         try:
             results = runner(self.feed(inputs))
         except Crashed as error:
-            results = self._in_another_layout(runner, inputs, error)
-        if self._layout:
-            self.notes += (
-                f"it is {self._layout}: {listing(sorted(self._moved))} went in, and maps came out, transposed",
+            results = self._retry_in_other_layouts(runner, inputs, error)
+        if self._layout is not None:
+            names = listing(f"'{name}'" for name in sorted(self._transposed_inputs))
+            transposed = f"input {names} was" if len(self._transposed_inputs) == 1 else f"inputs {names} were"
+            self.notes.append(
+                f"the port is {self._layout.name}, so {transposed} transposed, and any output in that layout too"
             )
         return results
 
-    def _in_another_layout(self, runner: Runner, inputs: Tensors, error: Crashed) -> Tensors:
-        """A port that declares no shapes can only show its layout by running."""
+    def _retry_in_other_layouts(self, runner: Runner, inputs: Tensors, error: Crashed) -> Tensors:
+        """Find the layout of a port that declares no shapes by running it in each. Raise `error` if none runs."""
         assert self._inputs is not None
-        maps = [name for name, spec in self._inputs.items() if spec.shape is None and inputs[name].ndim > 2]
-        if maps and not self._layout:
-            shape = max((inputs[name].shape for name in maps), key=len)
-            self._moved = {name for name in maps if inputs[name].ndim == len(shape)}
+        feature_maps = [name for name, spec in self._inputs.items() if spec.shape is None and inputs[name].ndim > 2]
+        if feature_maps and self._layout is None:
+            shape = max((inputs[name].shape for name in feature_maps), key=len)
+            self._transposed_inputs = {name for name in feature_maps if inputs[name].ndim == len(shape)}
             # The shorter of the two axes is the likelier to hold the channels.
-            for self._layout in sorted(_LAYOUTS, key=lambda layout: shape[_LAYOUTS[layout][0]]):
+            for layout in sorted(_LAYOUTS, key=lambda layout: shape[layout.source_axis]):
+                self._layout = layout
                 with contextlib.suppress(Crashed):
                     return runner(self.feed(inputs))
         raise error
 
-    def feed(self, inputs: Tensors) -> Tensors:
-        assert self._inputs is not None
-        feed = {}
-        for name, spec in self._inputs.items():
-            array = _moved(inputs[name], self._layout) if name in self._moved else inputs[name]
-            feed[spec.name] = self._cast(array, spec)
-        return feed
-
     def _cast(self, array: Array, spec: TensorSpec) -> Array:
-        """Ports often narrow an input's type, as from int64 token ids to int32."""
+        """Cast an input to the port's type. Ports often narrow one, as from int64 token ids to int32."""
         if spec.dtype in (None, array.dtype.name):
             return array
         cast = array.astype(np.dtype(spec.dtype))
-        if cast.dtype.kind in "iub" and not np.array_equal(cast, array):
-            raise Failed(
-                f"its input '{spec.name}' is {spec.dtype}, which cannot hold the sample's {array.dtype} values"
-            )
-        if (note := f"its input '{spec.name}' is {spec.dtype}, so the {array.dtype} data is cast") not in self.notes:
-            self.notes += (note,)
+        port_type = f"the port's input '{spec.name}' is {spec.dtype}"
+        if _is_integral(cast.dtype) and not np.array_equal(cast, array):
+            raise Failed(f"{port_type}, which cannot hold the sample's {array.dtype} values")
+        note = f"{port_type}, so the {array.dtype} data is cast"
+        if note not in self.notes:
+            self.notes.append(note)
         return cast
 
-    def _restored(self, result: Array, reference: Array) -> Array:
-        if self._layout and result.ndim == reference.ndim > 2 and result.shape == _moved(reference, self._layout).shape:
-            return np.moveaxis(result, *reversed(_LAYOUTS[self._layout]))
-        return result
+    def _in_source_layout(self, result: Array, reference: Array) -> Array:
+        if self._layout is None or reference.ndim <= 2:
+            return result
+        is_in_port_layout = result.shape == self._layout.to_port(reference).shape
+        return self._layout.to_source(result) if is_in_port_layout else result
 
     def _pair_inputs(self, inputs: Tensors) -> dict[str, TensorSpec]:
         specs = {spec.name: spec for spec in self._port.inputs}
-        if not specs and self._port.positional:  # It takes **kwargs.
-            return {name: TensorSpec(self._renamed.get(name, name)) for name in inputs}
+        if not specs and self._port.positional:  # The port takes **kwargs.
+            return {name: TensorSpec(self._name_map.get(name, name)) for name in inputs}
 
         def fits(ours: str, theirs: str) -> bool:
-            spec, array = specs[theirs], inputs[ours]
-            same_kind = spec.dtype is None or (np.dtype(spec.dtype).kind in "iub") == (array.dtype.kind in "iub")
-            return same_kind and (spec.admits(array.shape) or _layout_admitted(spec, array) is not None)
+            spec = specs[theirs]
+            array = inputs[ours]
+            if spec.dtype is not None and _is_integral(np.dtype(spec.dtype)) != _is_integral(array.dtype):
+                return False
+            return spec.admits(array.shape) or _layout_that_fits(spec, array) is not None
 
+        # An optional input is offered if it is named, or if the source has more inputs than are offered so far.
         required = [name for name, spec in specs.items() if not spec.optional]
-        spare = [name for name in specs if name not in required and (name in inputs or name in self._renamed.values())]
-        offered = [name for name in specs if name in required or name in spare]
-        offered += [name for name in specs if name not in offered][: max(len(inputs) - len(offered), 0)]
+        offered = [name for name in specs if name in required or name in inputs or name in self._name_map.values()]
+        others = [name for name in specs if name not in offered]
+        offered += others[: max(len(inputs) - len(offered), 0)]
         pairs = self._pair("input", list(inputs), offered, fits)
         if unfed := [name for name in required if name not in pairs.values()]:
             raise UsageError(
                 f"{self._label} needs the input {listing(unfed)}, which the source lacks. Give it a default."
             )
         if unread := [name for name in inputs if name not in pairs]:
-            self.notes += (f"it has no input for {listing(unread)}",)
+            self.notes.append(f"the port has no input for {listing(unread)}")
         return {name: specs[pairs[name]] for name in inputs if name in pairs}
-
-    def pair_outputs(self, results: Tensors, reference: Tensors) -> dict[str, str]:
-        def fits(ours: str, theirs: str) -> bool:
-            restored = self._restored(results[theirs], reference[ours])
-            return (restored.shape, restored.dtype) == (reference[ours].shape, reference[ours].dtype)
-
-        pairs = self._pair("output", list(reference), list(results), fits)
-        if extra := [name for name in results if name not in pairs.values()]:
-            self.notes += (f"outputs that the source lacks were not compared: {listing(extra)}",)
-        return pairs
 
     def _pair(
         self, what: str, ours: Sequence[str], theirs: Sequence[str], fits: Callable[[str, str], bool]
     ) -> dict[str, str]:
-        pairs = {name: self._renamed[name] for name in ours if name in self._renamed}
+        """Map our names to theirs. `what` is `input` or `output`, and `fits` compares shapes and types."""
+        pairs = self._pair_by_name(what, ours, theirs)
+        left, free = _unpaired(pairs, ours, theirs)
+        # The items of a tuple that a function returns are named `output.0`, `output.1` and so on.
+        is_positional = self._port.positional and (what == "input" or all(name.startswith("output") for name in free))
+        if is_positional and len(left) == len(free):
+            return pairs | dict(zip(left, free, strict=True))
+
+        fitting = {name: [other for other in free if fits(name, other)] for name in left}
+        for name, others in fitting.items():
+            if len(others) == 1 and sum(others[0] in rivals for rivals in fitting.values()) == 1:
+                pairs[name] = others[0]
+
+        left, free = _unpaired(pairs, ours, theirs)
+        by_position = dict(zip(left, free, strict=False))
+        if len(left) == len(free) == 1 or not any(fitting[name] for name in left):
+            if len(left) == len(free):
+                pairs |= by_position
+        elif is_positional:
+            pairs |= by_position
+        else:
+            flags = " ".join(f"--map {shlex.quote(f'{name}={other}')}" for name, other in by_position.items())
+            raise UsageError(
+                f"neither names nor shapes tell which {what} of {self._label} ({listing(free)}) is which of the "
+                f"source's ({listing(left)}). If they are in this order, pass: {flags}"
+            )
+        guessed = [f"{name}={other}" for name, other in pairs.items() if name != other and name not in self._name_map]
+        if guessed and len(ours) > 1:
+            self.notes.append(f"{what}s paired by shape and position: {listing(guessed)}")
+        return pairs
+
+    def _pair_by_name(self, what: str, ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
+        pairs = {name: self._name_map[name] for name in ours if name in self._name_map}
         for name, other in pairs.items():
             if other not in theirs:
                 raise UsageError(
                     f"--map {name}={other}: {self._label} has no {what} '{other}'. It has: {listing(theirs)}."
                 )
-        pairs |= {name: name for name in ours if name in theirs and name not in pairs and name not in pairs.values()}
-        left = [name for name in ours if name not in pairs]
-        free = [name for name in theirs if name not in pairs.values()]
-        in_order = self._port.positional and (what == "input" or all(n.startswith("output") for n in free))
-        if in_order and len(left) == len(free):
-            return pairs | dict(zip(left, free, strict=True))
-        options = {name: [other for other in free if fits(name, other)] for name in left}
-        for name, others in options.items():
-            if len(others) == 1 and sum(others[0] in rivals for rivals in options.values()) == 1:
-                pairs[name] = others[0]
-        left = [name for name in left if name not in pairs]
-        free = [name for name in free if name not in pairs.values()]
-        if len(left) == len(free) == 1 or not any(options[name] for name in left):
-            pairs |= zip(left, free, strict=False) if len(left) == len(free) else {}
-        elif in_order:
-            pairs |= zip(left, free, strict=False)
-        else:
-            flags = " ".join(f"--map {shlex.quote(f'{a}={b}')}" for a, b in zip(left, free, strict=False))
-            raise UsageError(
-                f"neither names nor shapes tell which {what} of {self._label} ({listing(free)}) is which of the "
-                f"source's ({listing(left)}). If they are in this order, pass: {flags}"
-            )
-        if renamed := [f"{a}={b}" for a, b in pairs.items() if a != b and a not in self._renamed and len(ours) > 1]:
-            self.notes += (f"{what}s paired by shape and position: {listing(renamed)}",)
-        return pairs
+        left, free = _unpaired(pairs, ours, theirs)
+        return pairs | {name: name for name in left if name in free}
 
 
-def _moved(array: Array, layout: str | None) -> Array:
-    return array if layout is None else np.moveaxis(array, *_LAYOUTS[layout])
+def _unpaired(pairs: Mapping[str, str], ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[str], list[str]]:
+    return [name for name in ours if name not in pairs], [name for name in theirs if name not in pairs.values()]
 
 
-def _layout_admitted(spec: TensorSpec, array: Array) -> str | None:
-    return next((layout for layout in _LAYOUTS if array.ndim > 2 and spec.admits(_moved(array, layout).shape)), None)
+def _is_integral(dtype: np.dtype[np.generic]) -> bool:
+    return dtype.kind in "iub"
+
+
+def _layout_that_fits(spec: TensorSpec, array: Array) -> _Layout | None:
+    if array.ndim <= 2:
+        return None
+    return next((layout for layout in _LAYOUTS if spec.admits(layout.to_port(array).shape)), None)

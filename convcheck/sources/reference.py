@@ -1,5 +1,7 @@
 """The outputs that every check must match: the source's own, or those stored with the data."""
 
+from collections.abc import Mapping
+
 from convcheck.data.sample import Dataset, Sample
 from convcheck.errors import CheckStopped, UsageError, listing
 from convcheck.judge.allowance import LIMIT, by_scale, distance
@@ -10,27 +12,32 @@ from convcheck.tensors import Tensors, specs_of
 
 
 class Reference:
-    """Making one runs the source on the first sample, so inputs that it refuses are refused early."""
+    """Gives the expected outputs of each sample.
 
-    def __init__(self, source: SourceClient, first: Sample, dataset: Dataset, renamed: dict[str, str]) -> None:
-        self._source = source
+    Constructing one runs the source on the first sample, so that inputs which it rejects are an early error.
+    """
+
+    def __init__(self, source: SourceClient, first: Sample, dataset: Dataset, name_map: Mapping[str, str]) -> None:
         self.is_stored = dataset.stored_in is not None
         self.name = f"stored outputs ({dataset.stored_in})" if self.is_stored else source.description.framework
         self.notes: list[str] = []
         self.nondeterministic: tuple[str, ...] = ()
         """The outputs that differ between two runs by more than rounding."""
-        self._names: dict[str, str] = {}
-        own = self._run(first)
+        self._source = source
+        self._model_names: dict[str, str] = {}
+        """The model's name for each stored output."""
+        computed = self._run(first)
         if first.expected is None:
-            self._compare_with_itself(own, self._run(first))
+            self._check_determinism(computed, self._run(first))
         else:
-            self._compare_with_stored(own, first.expected, dataset, renamed)
-        self.first = own if first.expected is None else self.outputs(first)
+            self._pair_with_stored(computed, first.expected, dataset, name_map)
+        self.first = computed if first.expected is None else self.outputs(first)
+        """The expected outputs of the first sample."""
 
     def outputs(self, sample: Sample) -> Tensors:
         if sample.expected is None:
             return self._run(sample)
-        return {self._names.get(name, name): array for name, array in sample.expected.items()}
+        return {self._model_names.get(name, name): array for name, array in sample.expected.items()}
 
     def _run(self, sample: Sample) -> Tensors:
         try:
@@ -45,34 +52,34 @@ class Reference:
             raise UsageError(f"{self._source.label} returns no tensors, so there is nothing to compare. Return some.")
         return outputs
 
-    def _compare_with_itself(self, first: Tensors, second: Tensors) -> None:
+    def _check_determinism(self, first: Tensors, second: Tensors) -> None:
+        """Compare two runs of the source on one sample, and note any difference."""
+        differs = "the reference differs between two runs on one sample"
         self.nondeterministic = tuple(_differing(first, second))
-        jitter = {
-            name: distance(second[name], y).max(initial=0)
-            for name, y in first.items()
-            if name not in self.nondeterministic
-        }
         if self.nondeterministic:
-            self.notes.append(
-                f"the reference differs between two runs on one sample, in {listing(map(repr, self.nondeterministic))}"
-            )
-        elif any(jitter.values()):
-            self.notes.append(
-                f"the reference differs between two runs on one sample, by up to {max(jitter.values()):.2g}"
-            )
+            self.notes.append(f"{differs}, in {listing(map(repr, self.nondeterministic))}")
+            return
+        jitter = max(distance(second[name], array).max(initial=0) for name, array in first.items())
+        if jitter:
+            self.notes.append(f"{differs}, by up to {jitter:.2g}")
 
-    def _compare_with_stored(self, own: Tensors, stored: Tensors, dataset: Dataset, renamed: dict[str, str]) -> None:
-        """A stored output that the model lacks keeps its name, and every check then fails for missing it."""
+    def _pair_with_stored(
+        self, computed: Tensors, stored: Tensors, dataset: Dataset, name_map: Mapping[str, str]
+    ) -> None:
+        """Pair the stored outputs with the model's, and note where they disagree.
+
+        A stored output that the model lacks keeps its name, and every check then fails for missing it.
+        """
         if not stored:
             raise UsageError(f"{dataset.stored_in} holds no outputs. Save them again.")
-        usable = {ours: theirs for ours, theirs in renamed.items() if theirs in stored}
-        pairs = Pairing(str(dataset.stored_in), Description("", "", ()), usable).pair_outputs(stored, own)
-        self._names = {theirs: ours for ours, theirs in pairs.items()}
-        if unchecked := [name for name in own if name not in pairs]:
+        usable = {ours: theirs for ours, theirs in name_map.items() if theirs in stored}
+        pairs = Pairing(str(dataset.stored_in), Description("", "", ()), usable).pair_outputs(stored, computed)
+        self._model_names = {theirs: ours for ours, theirs in pairs.items()}
+        if unchecked := [name for name in computed if name not in pairs]:
             self.notes.append(f"nothing is stored for {listing(map(repr, unchecked))}, which went unchecked")
-        now = self._source.fingerprint() if dataset.fingerprint else None
-        differing = _differing({ours: stored[theirs] for ours, theirs in pairs.items()}, own)
-        if now not in (None, dataset.fingerprint):
+        fingerprint = self._source.fingerprint() if dataset.fingerprint else None
+        differing = _differing({ours: stored[theirs] for ours, theirs in pairs.items()}, computed)
+        if fingerprint not in (None, dataset.fingerprint):
             self.notes.append(
                 "the model has changed since this data was recorded; the recorded outputs are the reference"
             )
@@ -82,9 +89,10 @@ class Reference:
             )
 
 
-def _differing(wanted: Tensors, got: Tensors) -> list[str]:
+def _differing(expected: Tensors, got: Tensors) -> list[str]:
+    """List the outputs that are missing, or differ by more than rounding."""
     return [
         name
-        for name, y in wanted.items()
-        if name not in got or got[name].shape != y.shape or by_scale(y).worst(got[name], y) > LIMIT
+        for name, array in expected.items()
+        if name not in got or got[name].shape != array.shape or by_scale(array).worst(got[name], array) > LIMIT
     ]

@@ -1,4 +1,4 @@
-"""Choosing the samples for a source: the user's data fitted to it, or generated inputs confirmed by running it."""
+"""Choosing the samples for a source: the user's data fitted to it, or generated inputs that it is known to run on."""
 
 import dataclasses
 import time
@@ -15,69 +15,89 @@ from convcheck.data.reading import Reader, Target
 from convcheck.data.sample import Dataset, Sample
 from convcheck.data.shapes import Specs, apply_inputs, candidates
 from convcheck.data.streams import limited, peek
+from convcheck.defaults import SAMPLES
 from convcheck.errors import CheckStopped, UsageError
+from convcheck.plugins import Description
 from convcheck.sources.client import SourceClient
-from convcheck.sources.translations import Translation, Translations
+from convcheck.sources.translations import Translations
 from convcheck.tensors import Tensors, TensorSpec, is_float, specs_of
 
-DEFAULT_SAMPLES = 8
-_SEARCH_SECONDS = 45
+_SHAPE_SEARCH_SECONDS = 45
 
 
 @dataclass(frozen=True)
 class SampleOptions:
+    """What the user has said about the samples."""
+
     reader: Reader | None = None
+    """What reads the user's data. Without one, inputs are generated."""
     inputs: Sequence[TensorSpec] = ()
+    """The shapes and types from `--input`."""
     samples: int | None = None
     batch_size: int | None = None
     seed: int = 0
     is_in_files: bool = False
+    """Whether the data is read from files, which runs none of the user's code."""
 
 
-def choose_samples(feeding: SampleOptions, source: SourceClient, translations: Translations) -> tuple[Sample, Dataset]:
-    """The dataset, and its first sample."""
-    inputs = apply_inputs(source.description.inputs, feeding.inputs)
-    if (reader := feeding.reader) is None:
-        return peek(dataclasses.replace(_generated(feeding, inputs, source, translations), is_ours=True))
-    model = source.description
-    example = specs_of(model.example) if model.example else model.declared or ()
-    # A module's example or trace gives its own batch size. An exported program's free one stays free.
-    own = next((s.shape[0] for s in example[:1] if s.shape and inputs[0].shape is None), 1)
+@dataclass(frozen=True)
+class _ConfirmedInputs:
+    """Input shapes that the source has run on."""
+
+    specs: Specs
+    values: Tensors
+    origin: str
+    """How the shapes were found, for the report. Empty if the model or the user fixed them."""
+
+
+def choose_samples(options: SampleOptions, source: SourceClient, translations: Translations) -> tuple[Sample, Dataset]:
+    """Read or generate the samples. Return the first one, and the dataset with that one still in it."""
+    inputs = apply_inputs(source.description.inputs, options.inputs)
+    if options.reader is not None:
+        return _read(options.reader, options, inputs, source)
+    return peek(dataclasses.replace(_generate(options, inputs, source, translations), is_ours=True))
+
+
+def _read(reader: Reader, options: SampleOptions, inputs: Specs, source: SourceClient) -> tuple[Sample, Dataset]:
+    """Read the user's data in batches, or as one sample if the model takes it only so."""
 
     def likely_input() -> TensorSpec:
-        return inputs[0] if inputs[0].shape is not None else _confirm(feeding, inputs, source)[0][0]
+        return inputs[0] if inputs[0].shape is not None else _confirm(options, inputs, source).specs[0]
 
-    def read(default: int | None) -> tuple[Sample, Dataset]:
-        target = Target(Fitter(inputs, model.float_dtype, {}), Batching(feeding.batch_size, default), likely_input)
-        return peek(dataclasses.replace(limited(reader(target), feeding.samples), is_ours=feeding.is_in_files))
+    def read(default_batch_size: int | None) -> tuple[Sample, Dataset]:
+        fitter = Fitter(inputs, source.description.float_dtype, {})
+        dataset = reader(Target(fitter, Batching(options.batch_size, default_batch_size), likely_input))
+        return peek(dataclasses.replace(limited(dataset, options.samples), is_ours=options.is_in_files))
 
-    first, dataset = read(own if isinstance(own, int) else 1)
-    if first.is_slice and dataset.repeatable and not feeding.batch_size and _fault(source, first.inputs):
+    first, dataset = read(_default_batch_size(source.description, inputs))
+    if first.is_slice and dataset.repeatable and not options.batch_size and _error_on(source, first.inputs):
         whole, unbatched = read(None)
-        if specs_of(whole.inputs) != specs_of(first.inputs) and not _fault(source, whole.inputs):
+        if specs_of(whole.inputs) != specs_of(first.inputs) and not _error_on(source, whole.inputs):
             unbatched.notes["the model does not take the data row by row, so it was fed as one sample"] = None
             return whole, unbatched
     return first, dataset
 
 
-def _generated(feeding: SampleOptions, inputs: Specs, source: SourceClient, translations: Translations) -> Dataset:
-    specs, trial, how = _confirm(feeding, inputs, source)
-    notes = {f"input shapes {how}, and confirmed by running: {' '.join(map(str, specs))}": None} if how else {}
-    example = source.description.example
-    example = example if example is not None and specs_of(example) == specs else None
-    translation = translations.graph_for(trial)
-    domains = input_domains(translation.graph) if isinstance(translation, Translation) else {}
-    for name, array in trial.items():
-        if (
-            array.dtype.kind in "iu"
-            and array.dtype.itemsize > 1
-            and (not domains or (example and domains[name] == Domain()))
-        ):
-            # All that is known of such an integer is a range in which the model has run.
-            domains = {**domains, name: Domain(int(array.min(initial=0)), int(array.max(initial=1)))}
-    count = feeding.samples or DEFAULT_SAMPLES
-    if example is not None and (fault := _fault(source, generate(specs, domains, feeding.seed, 0))):
-        notes[f"only the model's example was used, because it does not run on generated inputs: {fault}"] = None
+def _default_batch_size(model: Description, inputs: Specs) -> int:
+    """Take the batch size of a module's example or trace. A model that declares its shapes gets 1."""
+    example = specs_of(model.example) if model.example else model.declared
+    if not example or not example[0].shape or inputs[0].shape is not None:
+        return 1
+    size = example[0].shape[0]
+    return size if isinstance(size, int) else 1
+
+
+def _generate(options: SampleOptions, inputs: Specs, source: SourceClient, translations: Translations) -> Dataset:
+    confirmed = _confirm(options, inputs, source)
+    specs = confirmed.specs
+    notes: dict[str, None] = {}
+    if confirmed.origin:
+        notes[f"input shapes {confirmed.origin}, and confirmed by running: {' '.join(map(str, specs))}"] = None
+    example = _example_for(source.description, specs)
+    domains = _domains(confirmed.values, translations, has_example=bool(example))
+    count = options.samples or SAMPLES
+    if example is not None and (error := _error_on(source, generate(specs, domains, options.seed, 0))):
+        notes[f"only the model's example was used, because it does not run on generated inputs: {error}"] = None
         return Dataset(lambda: iter([Sample(example, "example")]), "the model's example", 1, notes=notes)
 
     def samples() -> Iterator[Sample]:
@@ -86,41 +106,63 @@ def _generated(feeding: SampleOptions, inputs: Specs, source: SourceClient, tran
             if example is not None and number == 1:
                 yield Sample(example, "example")
             else:
-                yield Sample(generate(specs, domains, feeding.seed, number), f"generated[{number}]")
+                yield Sample(generate(specs, domains, options.seed, number), f"generated[{number}]")
 
-    with_example = ", and the model's example" if example is not None and count > 1 else ""
-    return Dataset(samples, f"generated with seed {feeding.seed}{with_example}", count, notes=notes)
+    description = f"generated with seed {options.seed}"
+    if example is not None and count > 1:
+        description += ", and the model's example"
+    return Dataset(samples, description, count, notes=notes)
 
 
-def _confirm(feeding: SampleOptions, inputs: Specs, source: SourceClient) -> tuple[Specs, Tensors, str]:
-    """The first candidate that the source runs on, the values that it ran on, and where the shapes came from."""
-    example = source.description.example
-    first_fault, deadline = None, time.monotonic() + _SEARCH_SECONDS
-    for specs, how in candidates(source.description, inputs, feeding.batch_size, source.guess_inputs):
-        # Until the graph tells their range, ones are the likeliest integers to be valid.
-        ones = {spec.name: Domain(1, 1) for spec in specs if not is_float(np.dtype(spec.dtype))}
-        trial = (
-            example if example is not None and specs_of(example) == specs else generate(specs, ones, feeding.seed, 0)
-        )
-        fault = _fault(source, trial)
-        if fault is None:
-            return specs, trial, how
-        first_fault = first_fault or f"{' '.join(map(str, specs))} ({fault})"
+def _example_for(model: Description, specs: Specs) -> Tensors | None:
+    """Get the model's example inputs, if they have these shapes and types."""
+    return model.example if model.example is not None and specs_of(model.example) == specs else None
+
+
+def _domains(values: Tensors, translations: Translations, has_example: bool) -> dict[str, Domain]:
+    """Find the range to generate each input from. `values` are inputs that the source has run on."""
+    translation = translations.try_graph_for(values)
+    domains = {} if translation is None else dict(input_domains(translation.graph))
+    for name, array in values.items():
+        is_wide_integer = array.dtype.kind in "iu" and array.dtype.itemsize > 1
+        if is_wide_integer and (not domains or (has_example and domains[name] == Domain())):
+            # All that is known of such an integer is a range in which the model has run.
+            domains[name] = Domain(int(array.min(initial=0)), int(array.max(initial=1)))
+    return domains
+
+
+def _confirm(options: SampleOptions, inputs: Specs, source: SourceClient) -> _ConfirmedInputs:
+    """Try candidate input shapes, the likeliest first, until the source runs on one."""
+    first_failure = None
+    deadline = time.monotonic() + _SHAPE_SEARCH_SECONDS
+    for specs, origin in candidates(source.description, inputs, options.batch_size, source.guess_inputs):
+        values = _example_for(source.description, specs)
+        if values is None:
+            # Until the graph tells their range, ones are the likeliest integers to be valid.
+            ones = {spec.name: Domain(1, 1) for spec in specs if not is_float(np.dtype(spec.dtype))}
+            values = generate(specs, ones, options.seed, 0)
+        error = _error_on(source, values)
+        if error is None:
+            return _ConfirmedInputs(specs, values, origin)
+        first_failure = first_failure or f"{' '.join(map(str, specs))} ({error})"
         if time.monotonic() > deadline:
             break
-    if feeding.inputs and first_fault:
-        raise UsageError(f"{source.label} does not run on {first_fault}. Correct --input, or give samples with --data.")
-    tried = f": it does not run on {first_fault}" if first_fault else ""
+    if options.inputs and first_failure:
+        raise UsageError(
+            f"{source.label} does not run on {first_failure}. Correct --input, or give samples with --data."
+        )
+    tried = f": it does not run on {first_failure}" if first_failure else ""
     raise UsageError(
         f"cannot find inputs for {source.label}{tried}. "
         "Pass --input NAME:1x3x224x224[:DTYPE] for each input, or give samples with --data."
     )
 
 
-def _fault(source: SourceClient, inputs: Tensors) -> str | None:
+def _error_on(source: SourceClient, inputs: Tensors) -> str | None:
+    """Run the source, and return its error message if it fails."""
     try:
         source.run(inputs)
     except CheckStopped as error:
-        source.revive()
+        source.restart_if_dead()
         return str(error)
     return None

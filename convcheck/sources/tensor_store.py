@@ -3,43 +3,49 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convcheck.tensors import Array
 
 
+class _Location(NamedTuple):
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 class TensorStore(Mapping[str, Array]):
-    """It can be sent to another process on this machine."""
+    """Named tensors in a file. The object holds only their offsets, so it is cheap to send to another process."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._places: dict[str, tuple[Path, int, tuple[int, ...], np.dtype[Any]]] = {}
+        self._locations: dict[str, _Location] = {}
         path.write_bytes(b"")
 
     def add(self, name: str, array: Array) -> None:
         with self._path.open("ab") as file:
-            self._places[name] = self._path, file.tell(), array.shape, array.dtype
+            self._locations[name] = _Location(self._path, file.tell(), array.shape, array.dtype)
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def overlaid(self, other: "TensorStore", names: Iterable[str]) -> "TensorStore":
-        """With the other's tensors under `names`."""
-        both = copy.copy(self)
-        both._places = self._places | {name: other._places[name] for name in names}
-        return both
+        """Make a view of this store in which the tensors `names` come from `other`."""
+        view = copy.copy(self)
+        view._locations = self._locations | {name: other._locations[name] for name in names}
+        return view
 
     def __getitem__(self, name: str) -> Array:
-        path, offset, shape, dtype = self._places[name]
-        return (
-            np.fromfile(path, np.uint8, int(np.prod(shape)) * dtype.itemsize, offset=offset).view(dtype).reshape(shape)
-        )
+        path, offset, shape, dtype = self._locations[name]
+        size = int(np.prod(shape)) * dtype.itemsize
+        return np.fromfile(path, np.uint8, size, offset=offset).view(dtype).reshape(shape)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._locations)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)

@@ -1,4 +1,4 @@
-"""The source's graph for each sample, made once and kept as a file that workers map."""
+"""The source's graph for each input shape. Each is made once, and kept as a file that workers map."""
 
 import functools
 from dataclasses import dataclass
@@ -18,8 +18,11 @@ class Translation:
     graph: Graph
 
     def takes(self, inputs: Tensors) -> bool:
+        """Tell whether the graph accepts inputs of these names, shapes and types."""
         specs = input_specs(self.graph)
-        return {spec.name for spec in specs} == inputs.keys() and all(
+        if {spec.name for spec in specs} != inputs.keys():
+            return False
+        return all(
             spec.admits(inputs[spec.name].shape) and spec.dtype == inputs[spec.name].dtype.name for spec in specs
         )
 
@@ -29,55 +32,75 @@ class Translation:
 
 
 class Translations:
-    """Only for the thread that entered the pool."""
+    """Translates and exports a source on demand, and remembers the failures too.
+
+    It may restart the source's worker, so it is only for the thread that entered the pool.
+    """
 
     def __init__(self, source: SourceClient, scratch: Path, cache: Cache) -> None:
-        self._source, self._scratch, self.cache = source, scratch, cache
-        self._made: list[Translation] = []
-        self._refused: dict[object, CheckStopped] = {}
-        self._exports: dict[object, Path] = {}
+        self.cache = cache
         self.was_cached = False
+        """Whether a graph came from the cache."""
+        self._source = source
+        self._scratch = scratch
+        self._translations: list[Translation] = []
+        self._exports: dict[object, Path] = {}
+        self._failures: dict[object, str] = {}
 
-    def graph_for(self, inputs: Tensors) -> Translation | CheckStopped:
-        """The translation, or why there is none."""
-        for translation in self._made:
+    def graph_for(self, inputs: Tensors) -> Translation:
+        """Get a translation that takes these inputs. Raise `Unsupported` if the source cannot be translated."""
+        for translation in self._translations:
             if translation.takes(inputs):
                 return translation
         key = specs_of(inputs)
-        if key not in self._refused:
+        if key not in self._failures:
             try:
-                self._made.append(self._translate(inputs, self._scratch / f"graph-{len(self._made)}.onnx"))
-                return self._made[-1]
+                translation = self._translate(inputs, self._scratch / f"graph-{len(self._translations)}.onnx")
             except CheckStopped as error:
-                self._refuse(key, error)
-        return self._refused[key]
+                self._record_failure(key, error)
+            else:
+                self._translations.append(translation)
+                return translation
+        raise Unsupported(self._failures[key])
 
-    def export_for(self, form: str, inputs: Tensors) -> Path | CheckStopped:
+    def try_graph_for(self, inputs: Tensors) -> Translation | None:
+        """Get a translation that takes these inputs, or None if the source cannot be translated."""
+        try:
+            return self.graph_for(inputs)
+        except Unsupported:
+            return None
+
+    def export_for(self, form: str, inputs: Tensors) -> Path:
+        """Get the source's export in one of its framework's own forms. Raise `Unsupported` if that fails."""
         key = (form, specs_of(inputs))
-        if key not in self._exports and key not in self._refused:
+        if key not in self._exports and key not in self._failures:
             path = self._scratch / f"export-{len(self._exports)}.pt2"
             try:
                 self._source.export(form, inputs, path)
                 self._exports[key] = path
             except CheckStopped as error:
-                self._refuse(key, error)
-        return self._exports.get(key) or self._refused[key]
+                self._record_failure(key, error)
+        if key in self._failures:
+            raise Unsupported(self._failures[key])
+        return self._exports[key]
 
     def _translate(self, inputs: Tensors, path: Path) -> Translation:
-        contents = self._source.contents() if self.cache.root else None
-        libraries = self._source.description.libraries
-        key = key_of(contents, specs_of(inputs), path.name, libraries=libraries) if contents else None
+        key = self._cache_key(inputs, path)
         if key and self.cache.fetch(key, self._scratch):
             self.was_cached = True
             return Translation(path, storage.load(path))
         self._source.translate(inputs, path)
-        made = Translation(path, storage.load(path))
-        if key and not notes_of(made.graph):  # A trace, which has a note, can depend on the sample's values.
+        graph = storage.load(path)
+        if key and not notes_of(graph):  # A traced graph, which always has a note, can depend on the sample's values.
             self.cache.store(key, storage.files_of(path))
-        return made
+        return Translation(path, graph)
 
-    def _refuse(self, key: object, error: CheckStopped) -> None:
-        self._refused[key] = (
-            error if isinstance(error, Unsupported) else Unsupported(f"the translation failed: {error}")
-        )
-        self._source.revive()
+    def _cache_key(self, inputs: Tensors, path: Path) -> str | None:
+        source_key = self._source.cache_key() if self.cache.is_enabled else None
+        if not source_key:
+            return None
+        return key_of(source_key, specs_of(inputs), path.name, libraries=self._source.description.libraries)
+
+    def _record_failure(self, key: object, error: CheckStopped) -> None:
+        self._failures[key] = str(error) if isinstance(error, Unsupported) else f"the translation failed: {error}"
+        self._source.restart_if_dead()

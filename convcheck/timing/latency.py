@@ -1,4 +1,4 @@
-"""Timing a model inside its worker."""
+"""Measuring a model's latency, inside the process that runs it."""
 
 import gc
 import statistics
@@ -6,23 +6,26 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from convcheck.defaults import MIN_TIME, REPEATS, WARMUP
+
 
 @dataclass(frozen=True)
 class TimingOptions:
-    warmup: int = 5
-    repeats: int = 20
-    min_seconds: float = 1.0
+    warmup: int = WARMUP
+    repeats: int = REPEATS
+    min_seconds: float = MIN_TIME
     end_to_end: bool = False
+    """Whether to include the transfer of inputs and outputs."""
 
 
-def timings(run: Callable[[], object], protocol: TimingOptions) -> list[float]:
-    """Seconds for each run: at least `repeats` of them, and for at least `min_seconds` in all."""
-    for _ in range(protocol.warmup):
+def timings(run: Callable[[], object], options: TimingOptions) -> list[float]:
+    """Time `run` at least `repeats` times, and for at least `min_seconds` in all. Return the seconds of each run."""
+    for _ in range(options.warmup):
         run()
     seconds: list[float] = []
-    end = time.perf_counter() + protocol.min_seconds
+    end = time.perf_counter() + options.min_seconds
     gc.collect()
-    while len(seconds) < protocol.repeats or time.perf_counter() < end:
+    while len(seconds) < options.repeats or time.perf_counter() < end:
         start = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - start)
@@ -30,7 +33,7 @@ def timings(run: Callable[[], object], protocol: TimingOptions) -> list[float]:
 
 
 def summary(seconds: list[float]) -> dict[str, float]:
-    """In milliseconds."""
+    """Summarize the runs' times, in milliseconds."""
     times = sorted(1000 * taken for taken in seconds)
     p95 = statistics.quantiles(times, n=20, method="inclusive")[-1] if len(times) > 1 else times[0]
     return {

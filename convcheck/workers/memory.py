@@ -1,4 +1,4 @@
-"""How much memory there is, and how many checks fit in it."""
+"""How much RAM there is, and how many checks fit in it."""
 
 import contextlib
 from pathlib import Path
@@ -7,12 +7,12 @@ import psutil
 
 _FRAMEWORK_BYTES = 600 << 20
 _COPIES_OF_WEIGHTS = 3
-_MOST_SIDE_BY_SIDE = 10 << 30
+_MAX_BYTES_FOR_CHECKS = 10 << 30
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def total_bytes() -> int:
-    """The machine's memory, or the container's limit."""
+    """Get the machine's RAM, or the container's limit if that is less."""
     total = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         total = min(total, int((_CGROUP / "memory.max").read_text()))
@@ -24,10 +24,11 @@ def available_bytes() -> int:
 
 
 def is_over_its_share() -> bool:
-    """Whether this worker should let go of what it keeps only to save time."""
+    """Tell whether this process uses so much RAM that it should drop the builds which it has cached."""
     return bool(psutil.Process().memory_info().rss > total_bytes() // 6)
 
 
 def checks_at_once(weight_bytes: int) -> int:
-    """Within half of the memory, since the source and the envelope need the rest. A large model's go in turn."""
-    return max(1, min(total_bytes() // 2, _MOST_SIDE_BY_SIDE) // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))
+    """Count the checks that can run at once. They get half of the RAM, since the source and envelope need the rest."""
+    budget = min(total_bytes() // 2, _MAX_BYTES_FOR_CHECKS)
+    return max(1, budget // (_FRAMEWORK_BYTES + _COPIES_OF_WEIGHTS * weight_bytes))

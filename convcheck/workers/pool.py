@@ -1,4 +1,4 @@
-"""The workers of one run, with their log, their scratch folder and their limits."""
+"""The worker processes of one run, with their shared log, scratch folder and limits."""
 
 import contextlib
 import os
@@ -9,21 +9,22 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import ParamSpec, Self, TypeVar
 
 import psutil
 
 from convcheck.workers import memory
-from convcheck.workers.worker import Worker
+from convcheck.workers.worker import MIN_START_SECONDS, Timeout, Worker, WorkerProcess
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 
-_WATCH_INTERVAL = 0.1
+_WATCH_INTERVAL_SECONDS = 0.1
 _STDOUT = 1
-_LOG_TAIL = 1 << 20
-_MOST_THREADS = 256
-_THREAD_COUNTS = ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
-_SETTINGS = {
+_LOG_TAIL_BYTES = 1 << 20
+_MAX_WAITING_THREADS = 256
+_THREAD_COUNT_VARIABLES = ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_ENVIRONMENT = {
     "TVM_BIND_THREADS": "0",
     "OPENBLAS_NUM_THREADS": "1",
     # glibc would hand each large tensor back to the kernel, and take page faults for the next.
@@ -31,61 +32,59 @@ _SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 # Idle thread pools must sleep: the other workers need the cores. They spin only for the fraction of a millisecond
-# between two operators, since waking a thread costs more than many an operator does.
-_SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "8000", "TVM_THREAD_POOL_SPIN_COUNT": "800"}
+# between two operators, since waking a thread costs more than many operators do.
+_SLEEP_WHEN_IDLE = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "8000", "TVM_THREAD_POOL_SPIN_COUNT": "800"}
 
 
 class WorkerPool:
-    """A context manager. However its block ends, no worker outlives it."""
+    """A context manager that starts workers. However its block ends, no worker outlives it."""
 
     def __init__(self, timeout: float, threads: int | None = None, is_timed: bool = False) -> None:
-        """Where workers are timed, one at a time, their thread pools may spin as they would in production."""
+        """`is_timed` lets the workers' thread pools spin as they would in production, for timing one at a time."""
         self.timeout = timeout
-        usual = min(
-            psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1 << 16
-        )
-        counts = dict.fromkeys(_THREAD_COUNTS, str(threads or usual))
-        self._settings = {
-            **_SETTINGS,
-            **({} if is_timed else _SLEEPING),
-            **counts,
-            **os.environ,
-            **(counts if threads else {}),
-        }
-        self.threads = int(self._settings["TVM_NUM_THREADS"])
-        self._workers: list[Worker] = []
-        self._done = threading.Event()
+        """The user's limit, in seconds, for one build or one run."""
+        self.start_timeout = max(timeout, MIN_START_SECONDS)
+        """The limit for a step that imports a framework."""
+        self._environment = _worker_environment(threads, is_timed)
+        self.threads = int(self._environment["TVM_NUM_THREADS"])
+        self._processes: list[WorkerProcess] = []
+        self._is_closing = threading.Event()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="convcheck-")))
             self._log = stack.enter_context((self.scratch / "log").open("a", buffering=1, errors="replace"))
-            stack.callback(self._close_workers)
-            self._threads = stack.enter_context(ThreadPoolExecutor(_MOST_THREADS, "convcheck"))
-            # Python waits for a pool's threads before `atexit`, where a pool that outlives its block is ended.
+            stack.callback(self._close_processes)
+            self._executor = stack.enter_context(ThreadPoolExecutor(_MAX_WAITING_THREADS, "convcheck"))
+            # A cluster node closes its pool in `atexit`, which Python reaches only after the executor's threads end.
+            # So the watcher is a daemon thread, and not one of those.
             threading.Thread(target=self._watch, daemon=True).start()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
-        for worker in self._workers:
-            worker.kill("the run was stopped")
+        self._is_closing.set()
+        for process in self._processes:
+            process.kill("the run was stopped")
         self._stack.close()
 
-    def spawn(self, name: str) -> Worker:
-        """Only from the thread that entered the pool: on Linux a worker ends with the thread that started it."""
-        worker = Worker(name, self._log, {**self._settings, "TMPDIR": str(self.scratch)})
-        self._workers.append(worker)
-        return worker
+    def spawn(self, name: str, factory: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Worker[_T]:
+        """Start a process that constructs `factory(*args)`, without waiting for it. `name` labels it in the log.
 
-    def submit(self, function: Callable[..., _T], *arguments: Any) -> Future[_T]:
-        """Run something that waits for a worker, side by side with others."""
-        return self._threads.submit(function, *arguments)
+        Call this only on the thread that entered the pool: on Linux a worker ends with the thread that started it.
+        """
+        process = WorkerProcess(name, self._log, {**self._environment, "TMPDIR": str(self.scratch)})
+        self._processes.append(process)
+        timeout = Timeout(self.start_timeout, "starting")
+        return Worker(process, self.submit(process.request, timeout, factory, args, kwargs))
+
+    def submit(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Run a function on another thread, so that several workers can be waited for at once."""
+        return self._executor.submit(function, *args, **kwargs)
 
     @contextlib.contextmanager
-    def logging_prints(self) -> Iterator[None]:
-        """For an exporter that runs in this process. Its native code writes straight to the descriptor."""
+    def printing_to_log(self) -> Iterator[None]:
+        """Redirect this process's output to the log, including what native code writes to standard output."""
         sys.stdout.flush()
         terminal = os.dup(_STDOUT)
         try:
@@ -98,26 +97,44 @@ class WorkerPool:
 
     def log_tail(self) -> str:
         with (self.scratch / "log").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _LOG_TAIL_BYTES))
             return file.read().decode(errors="replace")
 
-    def _close_workers(self) -> None:
-        for worker in self._workers:
-            worker.close()
+    def _close_processes(self) -> None:
+        for process in self._processes:
+            process.close()
 
     def _watch(self) -> None:
-        while not self._done.wait(_WATCH_INTERVAL):
-            for worker in list(self._workers):
-                if (deadline := worker.deadline) is not None and time.monotonic() > deadline:
-                    worker.kill()
+        """Kill the workers that miss their deadline or exhaust the RAM."""
+        while not self._is_closing.wait(_WATCH_INTERVAL_SECONDS):
+            for process in list(self._processes):
+                deadline = process.deadline
+                if deadline is not None and time.monotonic() > deadline:
+                    process.kill()
             self._relieve_memory()
 
     def _relieve_memory(self) -> None:
-        """Stop a worker that is about to push the machine into swapping."""
+        """Kill a worker that is about to push the machine into swapping."""
         total = memory.total_bytes()
         if memory.available_bytes() > total // 32:
             return
-        for worker in list(self._workers):
+        for process in list(self._processes):
             with contextlib.suppress(psutil.Error):
-                if (used := psutil.Process(worker.process.pid).memory_info().rss) > total // 4:
-                    worker.kill(f"it was stopped at {used / 1e9:.1f} GB, with the machine out of memory,")
+                used = psutil.Process(process.pid).memory_info().rss
+                if used > total // 4:
+                    process.kill(f"it was stopped at {used / 1e9:.1f} GB, with the machine out of memory,")
+
+
+def _worker_environment(threads: int | None, is_timed: bool) -> dict[str, str]:
+    """Make the workers' environment. The user's variables override our defaults, and `threads` overrides both."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if sys.platform == "linux":
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    environment = _ENVIRONMENT | dict.fromkeys(_THREAD_COUNT_VARIABLES, str(cores))
+    if not is_timed:
+        environment |= _SLEEP_WHEN_IDLE
+    environment |= os.environ
+    if threads:
+        environment |= dict.fromkeys(_THREAD_COUNT_VARIABLES, str(threads))
+    return environment

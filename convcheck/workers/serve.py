@@ -1,4 +1,4 @@
-"""A worker process: `python -m convcheck.workers.serve DESCRIPTOR PARENT NAME`."""
+"""The main loop of a worker process: `python -m convcheck.workers.serve DESCRIPTOR PARENT NAME`."""
 
 import contextlib
 import ctypes
@@ -18,25 +18,27 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve(connection: Connection, name: str) -> None:
-    held: object = None
+    """Answer requests until the pipe closes. The first constructs an object, and the rest call its methods."""
+    instance: object = None
     while True:
         try:
-            target, arguments = connection.recv()
+            function, args, kwargs = connection.recv()
         except EOFError:
             return
         try:
-            if isinstance(target, str):
-                connection.send((True, getattr(held, target)(*arguments)))
+            if instance is None:
+                instance = function(*args, **kwargs)
+                result = None
             else:
-                held = target(*arguments)
-                connection.send((True, None))
+                result = function(instance, *args, **kwargs)
+            connection.send((True, result))
         except Exception as error:
             print(f"--- {name} ---\n{traceback.format_exc()}", file=sys.stderr)
             connection.send((False, error if isinstance(error, ConvcheckError) else Crashed(brief(error))))
 
 
-def _end_with(parent: int) -> None:
-    """Even if the parent is killed outright, and this process is stuck in native code."""
+def _die_with_parent(parent: int) -> None:
+    """Make this process end when its parent does, even if that is killed while this one is stuck in native code."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):  # When memory runs out, the kernel should pick a worker.
@@ -55,5 +57,5 @@ if __name__ == "__main__":
     del sys.argv[1:]  # A user's model file may parse its arguments on import.
     os.set_inheritable(int(descriptor), False)
     faulthandler.enable()
-    _end_with(int(parent))
+    _die_with_parent(int(parent))
     serve(Connection(int(descriptor)), name)

@@ -1,4 +1,4 @@
-"""A worker process, seen from the process that started it."""
+"""A handle on a worker process, through which the main process calls the object that lives there."""
 
 import contextlib
 import multiprocessing
@@ -8,87 +8,117 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import IO, Any
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from convcheck.errors import Crashed
 
-# Importing a framework beside several others can take this long, whatever limit the user has in mind.
-SLOWEST_START = 90.0
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+
+MIN_START_SECONDS = 90.0
+"""The least time allowed for a step that imports a framework. Beside several others, an import can take this long."""
 
 
-class Worker:
-    """Holds one object, and calls its methods. Its death or its silence is a `Crashed` for the caller."""
+@dataclass(frozen=True)
+class Timeout:
+    """The time limit of one call."""
 
-    def __init__(self, name: str, log: IO[str], settings: Mapping[str, str]) -> None:
-        self.name = name
+    seconds: float
+    activity: str
+    """What the call does, for messages such as `timed out while building`."""
+
+
+class WorkerProcess:
+    """A process that answers requests. If it dies or times out, the caller gets `Crashed`."""
+
+    def __init__(self, name: str, log: IO[str], environment: Mapping[str, str]) -> None:
         self.deadline: float | None = None
-        self._cause: str | None = None
-        self._connection, theirs = multiprocessing.Pipe()
-        environment = {**settings, "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path)}
-        with theirs:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "convcheck.workers.serve",
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                    name,
-                ],
+        """The time by which the current request must be answered. The pool enforces it."""
+        self._kill_reason: str | None = None
+        self._connection, child_end = multiprocessing.Pipe()
+        python_path = os.pathsep.join(entry or os.curdir for entry in sys.path)
+        arguments = [str(child_end.fileno()), str(os.getpid()), name]
+        with child_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "convcheck.workers.serve", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
-                env=environment,
+                pass_fds=[child_end.fileno()],
+                env={**environment, "PYTHONPATH": python_path},
                 start_new_session=True,  # Ctrl-C then reaches only us, and one signal ends all that it started.
             )
 
-    def hold(self, factory: Callable[..., object], *arguments: Any, limit: float) -> None:
-        """Let it make its object. `factory` is a class or a function that it can import."""
-        self._exchange((factory, arguments), "starting", max(limit, SLOWEST_START))
-
-    def call(self, method: str, *arguments: Any, doing: str, limit: float) -> Any:
-        return self._exchange((method, arguments), doing, limit)
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
-    def alive(self) -> bool:
-        return self.process.poll() is None
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
-    def kill(self, cause: str | None = None) -> None:
-        """From any thread. A call that is waiting raises `Crashed` with the cause."""
-        self._cause = self._cause or cause
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-
-    def close(self) -> None:
-        self.kill()
-        self._connection.close()
-
-    def _exchange(self, request: object, doing: str, limit: float) -> Any:
-        self.deadline = time.monotonic() + limit
+    def request(self, timeout: Timeout, function: Callable[..., object], args: Any, kwargs: Any) -> Any:
+        """Send one request, as `serve` expects it, and return its result or raise its error."""
+        self.deadline = time.monotonic() + timeout.seconds
         try:
-            self._connection.send(request)
+            self._connection.send((function, args, kwargs))
             succeeded, value = self._connection.recv()
         except (EOFError, OSError):
             timed_out = time.monotonic() > self.deadline
             self.kill()
             if timed_out:
                 raise Crashed(
-                    f"timed out after {limit:g} s while {doing}; if it is only slow, raise --timeout"
+                    f"timed out after {timeout.seconds:g} s while {timeout.activity}; "
+                    "if it is only slow, raise --timeout"
                 ) from None
-            raise Crashed(f"{self._cause or _death(self.process.returncode)} while {doing}") from None
+            cause = self._kill_reason or _describe_exit(self._process.returncode)
+            raise Crashed(f"{cause} while {timeout.activity}") from None
         finally:
             self.deadline = None
         if not succeeded:
             raise value
         return value
 
+    def kill(self, reason: str | None = None) -> None:
+        """Kill the process and its children, from any thread. A pending request raises `Crashed` with `reason`."""
+        self._kill_reason = self._kill_reason or reason
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
 
-def _death(code: int) -> str:
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+
+
+@dataclass(frozen=True)
+class Worker(Generic[_T]):
+    """An object of type `_T` that lives in a process of its own. `WorkerPool.spawn` makes one."""
+
+    process: WorkerProcess
+    _constructed: Future[None]
+
+    def wait_until_ready(self) -> None:
+        """Wait for the object's constructor, and raise its error if it had one."""
+        self._constructed.result()
+
+    def call(
+        self, timeout: Timeout, method: Callable[Concatenate[_T, _P], _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """Call a method of the object, as in `worker.call(timeout, Builder.run, request, inputs)`.
+
+        The method is given as a function, so mypy checks the arguments and the result. All of them are pickled.
+        """
+        self.wait_until_ready()
+        result: _R = self.process.request(timeout, method, args, kwargs)
+        return result
+
+
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"its process exited with status {code}"
     if code == -signal.SIGKILL:

@@ -64,5 +64,7 @@ def _restore_inputs(graph: Graph, names: Sequence[str], converted: Any) -> None:
     for name in names:
         shape = converted.get_shape(name)
         value = used.get(name) or ir.val(name, ir.DataType(converted.get_dtype(name)))
-        value.shape = None if shape is None else ir.Shape([size if size >= 0 else None for size in shape])
+        value.shape = None
+        if shape is not None:
+            value.shape = ir.Shape([size if size >= 0 else None for size in shape])
         graph.graph.inputs.append(value)

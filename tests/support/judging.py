@@ -20,6 +20,6 @@ def judge(graph, port, samples, reference=None, envelope=None, graph_outputs=Non
     port_judge = Judge(ErrorModel(envelope, Rules(**rules), precision))
     for number, inputs in enumerate(samples):
         case = Case(Sample(inputs, str(number)), reference(inputs), graph_outputs and graph_outputs(inputs))
-        port_judge.take(case, port(inputs))
-    port_judge.settle()
+        port_judge.add_sample(case, port(inputs))
+    port_judge.finish()
     return conclude(Check("port", "inconclusive"), port_judge, CheckContext())

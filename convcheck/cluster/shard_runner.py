@@ -1,0 +1,117 @@
+"""The actor on each node of a cluster, which runs shards of the dataset on the source and on every backend."""
+
+import atexit
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from convcheck.build.spec import Spec
+from convcheck.cache import Cache
+from convcheck.cluster.transfer import ShippedFiles, unpacked_path
+from convcheck.engine.backends import BackendCandidate, make_candidate
+from convcheck.engine.candidate import History
+from convcheck.engine.remote import RemoteResults
+from convcheck.errors import CheckStopped
+from convcheck.graph.plan import Plan
+from convcheck.sources.identify import ModelRef
+from convcheck.sources.opening import load_source
+from convcheck.tensors import Tensors
+from convcheck.user_code import split_reference
+from convcheck.workers.pool import WorkerPool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a node needs to know. Its paths are those of the user's machine."""
+
+    model: ModelRef
+    checks: list[tuple[Spec, Plan | None]]
+    files: ShippedFiles
+    current_folder: Path
+    timeout: float
+    uses_cache: bool
+
+
+class ShardRunner:
+    """The source and the backends run in workers of their own, as they do without a cluster."""
+
+    def __init__(self, setup: Setup) -> None:
+        import ray
+
+        self._pool = WorkerPool(setup.timeout).__enter__()
+        atexit.register(self._pool.__exit__)
+        copies = _Copies(setup.current_folder, self._pool.scratch / "files")
+        setup.files.unpack(ray, copies.root)
+        copies.enter_current_folder()
+        self._candidates = [make_candidate(copies.spec(spec), plan) for spec, plan in setup.checks]
+        for candidate in self._candidates:
+            candidate.start(self._pool)
+        cache = Cache.from_environment(setup.uses_cache)
+        self._source, self._translations = load_source(self._pool, copies.model(setup.model), cache)
+        self._last_reference: Tensors = {}
+        """The backends take the names of their outputs from it."""
+
+    def run(self, shard: list[tuple[Tensors, bool]]) -> list[RemoteResults]:
+        """Run each sample, which is given as its inputs and whether its reference must be computed."""
+        return [self._run_sample(inputs, needs_reference) for inputs, needs_reference in shard]
+
+    def _run_sample(self, inputs: Tensors, needs_reference: bool) -> RemoteResults:
+        reference = None
+        if needs_reference or not self._last_reference:
+            try:
+                reference = self._source.run(inputs)
+                self._last_reference = reference
+            except CheckStopped:  # The user's machine then runs the sample again, and reports the error.
+                self._source.restart_if_dead()
+        outputs = {candidate.name: self._run_candidate(candidate, inputs) for candidate in self._candidates}
+        histories = {candidate.name: candidate.history for candidate in self._candidates}
+        return RemoteResults(reference if needs_reference else None, outputs, histories)
+
+    def _run_candidate(self, candidate: BackendCandidate, inputs: Tensors) -> Tensors | CheckStopped:
+        candidate.history = History()  # Only this sample's part is sent back.
+        if candidate.stopped is not None:
+            return candidate.stopped
+        try:
+            return candidate.task(self._pool, self._translations, inputs, self._last_reference)()
+        except CheckStopped as error:
+            candidate.stop(error)
+            return error
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """Translates the user's paths to those of the copies on this node."""
+
+    current_folder: Path
+    """The user's, which relative paths start at."""
+    root: Path
+
+    def enter_current_folder(self) -> None:
+        folder = self.path(Path())
+        folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+
+    def path(self, path: Path) -> Path:
+        return unpacked_path(self.current_folder / path, self.root)
+
+    def model(self, model: ModelRef) -> ModelRef:
+        given = model.given
+        if isinstance(given, Path):
+            given = self.path(given)
+        elif isinstance(given, str):
+            given = self._reference(given)
+        weights = model.options.weights
+        options = dataclasses.replace(model.options, weights=None if weights is None else self.path(weights))
+        return ModelRef(given, model.label, options)
+
+    def spec(self, spec: Spec) -> Spec:
+        spec = dataclasses.replace(spec, name=self._reference(spec.name))
+        if "tuning" in spec.options:
+            return spec.with_options({"tuning": str(self.path(Path(str(spec.options["tuning"]))))})
+        return spec
+
+    def _reference(self, text: str) -> str:
+        """Translate `file.py:name`, and leave any other text as it is."""
+        reference = split_reference(text)
+        return text if reference is None else f"{self.path(reference[0])}:{reference[1]}"

@@ -1,0 +1,175 @@
+"""The candidates that a backend builds in a worker: the `graph` check, backends, accelerators and importers."""
+
+from pathlib import Path
+
+from convcheck.build.backends import GRAPH_SPEC, make_backend, precision_of
+from convcheck.build.builder import Builder
+from convcheck.build.client import BuilderClient
+from convcheck.build.offload import Offload
+from convcheck.build.requests import BuildRequest, Survey
+from convcheck.build.spec import Spec
+from convcheck.data.sample import Sample
+from convcheck.engine.candidate import Candidate, Task
+from convcheck.errors import CheckStopped, Unavailable, Unsupported
+from convcheck.graph.plan import Plan
+from convcheck.plugins import Backend
+from convcheck.sources.translations import Translations
+from convcheck.tensors import Tensors, specs_of
+from convcheck.timing.latency import TimingOptions
+from convcheck.timing.profiling import Profile
+from convcheck.workers.pool import WorkerPool
+from convcheck.workers.worker import Timeout
+
+
+class BackendCandidate(Candidate):
+    """A backend that is built from the graph. With `folder`, it writes the model there and runs what it wrote."""
+
+    def __init__(self, spec: Spec, backend: Backend, plan: Plan | None = None, folder: Path | None = None) -> None:
+        super().__init__(spec.text, precision_of(spec), plan)
+        self.spec = spec
+        self.backend = backend
+        self.folder = folder
+        self.libraries = backend.library_names()
+        self.exclusive = backend.exclusive
+        self.builder = BuilderClient(spec)
+        self._last_request: BuildRequest | None = None
+
+    @property
+    def covers_graph(self) -> bool:
+        """Whether a sample that it passes shows that the graph is right too."""
+        return self.precision == "fp32"
+
+    def start(self, pool: WorkerPool) -> None:
+        self.builder.start(pool)
+
+    def task(self, pool: WorkerPool, translations: Translations, inputs: Tensors, reference: Tensors) -> Task:
+        worker = self.builder.start(pool)
+        try:
+            request = self._request(translations, inputs, tuple(reference))
+        except Unsupported:
+            worker.wait_until_ready()  # If the backend is unavailable too, report that instead.
+            raise
+
+        def run() -> Tensors:
+            worker.wait_until_ready()
+            if request != self._last_request:
+                with self.history.stopwatch.timing("build"):
+                    self.history.add_info(worker.call(Timeout(pool.timeout, "building"), Builder.build, request))
+                self._last_request = request
+                if request.inputs:
+                    self.history.add_shapes(" ".join(map(str, request.inputs)))
+            outputs, seconds = worker.call(Timeout(pool.timeout, "running"), Builder.run, request, inputs)
+            self.history.add_run(seconds)
+            return outputs
+
+        return run
+
+    def close(self) -> None:
+        self.builder.close()
+
+    def stop(self, error: CheckStopped, sample: Sample | None = None) -> None:
+        self.stopped_on = sample
+        super().stop(error, sample)
+
+    def substitute(self, pool: WorkerPool) -> "BackendCandidate | None":
+        """Make a candidate to check instead, if this one cannot run on this machine and has one."""
+        return None
+
+    def for_survey(self) -> "BackendCandidate":
+        """Get the candidate that can say what this one lacks, on any machine."""
+        return self
+
+    def survey(self, pool: WorkerPool, translations: Translations, inputs: Tensors) -> Survey:
+        """Ask the backend what it lacks for the model."""
+        worker = self.builder.start(pool)
+        worker.wait_until_ready()
+        request = self._request(translations, inputs, ())
+        return worker.call(Timeout(pool.timeout, "reading the graph"), Builder.survey, request)
+
+    def time(self, pool: WorkerPool, inputs: Tensors, options: TimingOptions) -> list[float]:
+        """Time its last build, and return the seconds of each run."""
+        timeout = Timeout(pool.timeout, "timing")
+        return self.builder.running(pool).call(timeout, Builder.time, self._built(), inputs, options)
+
+    def profile(self, pool: WorkerPool, inputs: Tensors, runs: int, with_counters: bool) -> Profile:
+        """Time each kernel of its last build."""
+        timeout = Timeout(pool.timeout, "profiling")
+        return self.builder.running(pool).call(timeout, Builder.profile, self._built(), inputs, runs, with_counters)
+
+    def _built(self) -> BuildRequest:
+        assert self._last_request is not None, "it has not run a sample"
+        return self._last_request
+
+    def _request(self, translations: Translations, inputs: Tensors, outputs: tuple[str, ...]) -> BuildRequest:
+        """Describe the build that takes these inputs. Raise `Unsupported` if the source cannot be translated."""
+        translation = translations.graph_for(inputs)
+        shapes = specs_of(inputs) if self.backend.needs_fixed_shapes else ()
+        if not translations.cache.is_enabled:
+            return BuildRequest(translation.path, shapes, folder=self.folder, plan=self.plan)
+        return BuildRequest(
+            translation.path,
+            shapes,
+            folder=self.folder,
+            plan=self.plan,
+            cache=translations.cache,
+            graph_digest=translation.digest,
+        )
+
+
+class GraphCandidate(BackendCandidate):
+    """The `graph` check: the translation after our passes, on the plain evaluator."""
+
+    def __init__(self) -> None:
+        super().__init__(GRAPH_SPEC, make_backend(GRAPH_SPEC))
+
+
+class AcceleratorCandidate(BackendCandidate):
+    """An accelerator with its host module. It can be simulated where the accelerator is missing."""
+
+    def __init__(self, spec: Spec, backend: Offload, plan: Plan | None = None, folder: Path | None = None) -> None:
+        super().__init__(spec, backend, plan, folder)
+        self.is_simulated = backend.simulate
+
+    def substitute(self, pool: WorkerPool) -> BackendCandidate | None:
+        if self.is_simulated:
+            return None
+        try:
+            self.builder.start(pool).wait_until_ready()
+        except CheckStopped as error:
+            self.stop(error)
+        if not isinstance(self.stopped, Unavailable):
+            return None
+        spec = Spec(f"{self.name}:simulate", self.spec.name, self.spec.options | {"simulate": True})
+        return make_candidate(spec, self.plan, self.folder)
+
+    def for_survey(self) -> BackendCandidate:
+        return make_candidate(self.spec.with_options({"simulate": True}))
+
+
+class ImporterCandidate(BackendCandidate):
+    """A backend that imports the source's own export, and never sees the graph."""
+
+    @property
+    def form(self) -> str:
+        """The kind of export that it imports."""
+        return str(self.backend.source_form)
+
+    @property
+    def covers_graph(self) -> bool:
+        return False
+
+    def _request(self, translations: Translations, inputs: Tensors, outputs: tuple[str, ...]) -> BuildRequest:
+        path = translations.export_for(self.form, inputs)
+        return BuildRequest(path, specs_of(inputs), outputs, self.folder, self.plan)
+
+
+def make_candidate(spec: Spec, plan: Plan | None = None, folder: Path | None = None) -> BackendCandidate:
+    """Make the candidate for a SPEC. This is the one place that tells the kinds of backend apart."""
+    if spec == GRAPH_SPEC:
+        return GraphCandidate()
+    backend = make_backend(spec)
+    if isinstance(backend, Offload):
+        return AcceleratorCandidate(spec, backend, plan, folder)
+    if backend.source_form:
+        return ImporterCandidate(spec, backend, plan, folder)
+    return BackendCandidate(spec, backend, plan, folder)

@@ -1,0 +1,130 @@
+"""A candidate computes the outputs of one check. Each kind of check has its own subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from convcheck.build.requests import BuildInfo
+from convcheck.data.sample import Sample
+from convcheck.errors import CheckStopped, Failed
+from convcheck.graph.narrowing import Precision
+from convcheck.graph.plan import Plan
+from convcheck.results import Check
+from convcheck.sources.translations import Translations
+from convcheck.tensors import Tensors
+from convcheck.timing.stopwatch import Stopwatch
+from convcheck.workers.pool import WorkerPool
+
+Task = Callable[[], Tensors]
+"""Computes a candidate's outputs for one sample. It may raise `CheckStopped`."""
+
+_MAX_TIMINGS = 1000
+_MAX_SHAPES = 100
+
+
+@dataclass
+class History:
+    """The record of a candidate's builds and runs. A checkpoint saves it, and a cluster node sends it back."""
+
+    info: BuildInfo = field(default_factory=BuildInfo)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    timings: list[float] = field(default_factory=list)
+    """The seconds that each run took."""
+    shapes: list[str] = field(default_factory=list)
+    """The input shapes of each build."""
+    position: int = 0
+    """How many of the dataset's samples it is done with."""
+
+    def add_info(self, info: BuildInfo) -> None:
+        self.info = self.info.merged(info)
+
+    def add_shapes(self, shapes: str) -> None:
+        if shapes not in self.shapes and len(self.shapes) < _MAX_SHAPES:
+            self.shapes.append(shapes)
+
+    def add_run(self, seconds: float) -> None:
+        self.stopwatch.add("run", seconds)
+        if len(self.timings) < _MAX_TIMINGS:
+            self.timings.append(seconds)
+
+    def extend(self, later: "History") -> None:
+        """Add the builds and runs that took place on another machine."""
+        self.add_info(later.info)
+        self.stopwatch.add("build", later.stopwatch.seconds.get("build", 0.0))
+        for shapes in later.shapes:
+            self.add_shapes(shapes)
+        for seconds in later.timings:
+            self.add_run(seconds)
+
+    def latency_ms(self) -> dict[str, float]:
+        timings = sorted(self.timings[1:] or self.timings)  # The first run warms up.
+        return {"median": 1000 * timings[len(timings) // 2]} if timings else {}
+
+
+class Candidate(ABC):
+    """A backend or a port, whose outputs are compared with the reference.
+
+    `start` and `task` may spawn a worker, so they are only for the thread that entered the pool.
+    """
+
+    is_simulated = False
+    is_live = False
+    """Whether it is an object in the caller's process. Its tasks must then run on the caller's thread."""
+    exclusive: object = None
+    """A resource, such as a remote board, that only one candidate can use at a time."""
+
+    def __init__(self, name: str, precision: Precision, plan: Plan | None = None) -> None:
+        self.name = name
+        self.precision = judged_precision(precision)
+        self.plan = plan
+        self.history = History()
+        self.libraries: tuple[str, ...] = ()
+        """The distributions whose versions the report lists."""
+        self.stopped: CheckStopped | None = None
+        """The error that ended it early."""
+        self.stopped_on: Sample | None = None
+        """The sample that raised that error, if it can be tried again on parts of the model."""
+
+    @abstractmethod
+    def start(self, pool: WorkerPool) -> None:
+        """Begin to import and load, without waiting for that. Further calls do nothing."""
+
+    @abstractmethod
+    def task(self, pool: WorkerPool, translations: Translations, inputs: Tensors, reference: Tensors) -> Task:
+        """Prepare the run of one sample, or raise `CheckStopped`. The outputs will be named as in `reference`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End its worker."""
+
+    def stop(self, error: CheckStopped, sample: Sample | None = None) -> None:
+        """End the check early, because `sample`, or its start, raised `error`."""
+        self.stopped = error
+        if isinstance(error, Failed):
+            self.history.add_info(BuildInfo(regions=error.regions))
+        self.close()
+
+    def identity(self) -> str:
+        """Describe all of it that must be the same for a run to be resumed."""
+        return f"{self.name} in {self.precision} {self.plan or ''}"
+
+    def blank_check(self) -> Check:
+        """Make its entry for the report, without the verdict."""
+        info = self.history.info
+        plan_steps = self.plan.summary() if self.plan else ()
+        return Check(
+            self.name,
+            "inconclusive",
+            simulated=self.is_simulated,
+            regions=info.regions,
+            partition=info.partition,
+            latency_ms=self.history.latency_ms(),
+            notes=(*info.notes, *(f"plan: {step}" for step in plan_steps)),
+            shapes=tuple(self.history.shapes),
+            durations_s=self.history.stopwatch.seconds,
+        )
+
+
+def judged_precision(precision: Precision) -> Precision:
+    """Get the precision whose envelope applies. The reference is no more exact than the model's own types."""
+    return "fp32" if precision == "fp64" else precision
