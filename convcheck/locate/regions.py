@@ -13,7 +13,7 @@ def need_own_runs(check: Check) -> bool:
 
 
 def with_whole_region_judged(check: Check) -> Check:
-    """If one region is the whole model, give it the check's own verdict."""
+    """Give the check's own verdict to a region that is the whole model."""
     if not _is_one_region(check) or not check.samples:
         return check
     z = max((output.z for output in check.outputs if output.z is not None), default=None)

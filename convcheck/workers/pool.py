@@ -40,7 +40,7 @@ class WorkerPool:
     """A context manager that starts workers. However its block ends, no worker outlives it."""
 
     def __init__(self, timeout: float, threads: int | None = None, is_timed: bool = False) -> None:
-        """`is_timed` lets the workers' thread pools spin as they would in production, for timing one at a time."""
+        """Set the limits. With `is_timed`, the workers' thread pools spin as they would in production."""
         self.timeout = timeout
         """The user's limit, in seconds, for one build or one run."""
         self.start_timeout = max(timeout, MIN_START_SECONDS)
