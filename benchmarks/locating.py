@@ -52,7 +52,7 @@ def study(subject: Subject, count: int, pool: WorkerPool) -> str:
     _, translations = load_source(pool, identify(subject.model, LoadOptions()), Cache(None))
     inputs = subject.samples[-1]
     graph = translations.graph_for(inputs).graph
-    runner = SubgraphRunner(pool, Envelopes(pool, translations), BuilderClient(GRAPH_SPEC), seconds=1e6)
+    runner = SubgraphRunner(pool, Envelopes(pool), BuilderClient(GRAPH_SPEC), seconds=1e6)
     cutter = Cutter(graph)
     values = runner.trace(cutter, inputs)
     nodes = cutter.live_nodes()

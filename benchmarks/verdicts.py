@@ -19,10 +19,10 @@ from convcheck.build.backends import make_backend
 from convcheck.build.prepare import build
 from convcheck.build.spec import parse_spec
 from convcheck.data.sample import Sample
+from convcheck.envelopes.envelope import EnvelopeMaker
 from convcheck.graph.model import Graph
 from convcheck.graph.narrowing import Precision, with_precision
 from convcheck.judge.case import Case
-from convcheck.judge.envelope import EnvelopeMaker
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules

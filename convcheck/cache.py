@@ -11,7 +11,6 @@ import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 import platformdirs
@@ -28,8 +27,8 @@ _ABANDONED_AFTER_SECONDS = 3600.0
 
 
 def key_of(*parts: object, libraries: Iterable[str] = ()) -> str:
-    """Make a key from the parts, convcheck's own code and the libraries' versions. Each part needs a full `repr`."""
-    return hashlib.sha256(repr((parts, _code_stamps(), _versions(tuple(libraries)))).encode()).hexdigest()[:40]
+    """Make a key from the parts, our and the plug-ins' code, and the libraries' versions. Parts need a full `repr`."""
+    return hashlib.sha256(repr((parts, code_stamps(), _versions(tuple(libraries)))).encode()).hexdigest()[:40]
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
@@ -49,18 +48,10 @@ def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
 
 
 @functools.cache
-def _code_stamps() -> list[tuple[str, int, int]]:
-    """List the size and time of each of our source files. An editable install changes without a new version."""
-    folders = {Path(__file__).parent}
-    for group in ("frontends", "backends"):
-        for entry in metadata.entry_points(group=f"convcheck.{group}"):
-            if entry.module.startswith("convcheck."):
-                folders.add(registry.folder_of(entry.module))
-    stamps = []
-    for file in sorted({file for folder in folders for file in folder.rglob("*.py")}):
-        stat = file.stat()
-        stamps.append((file.name, stat.st_size, stat.st_mtime_ns))
-    return stamps
+def code_stamps() -> list[tuple[str, int, int]]:
+    """List the size and time of each source file of ours and of the plug-ins, which change without a new version."""
+    files = set(Path(__file__).parent.rglob("*.py")) | registry.plug_in_files()
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
 
 
 @dataclass(frozen=True)

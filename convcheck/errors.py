@@ -3,12 +3,17 @@
 import difflib
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 if TYPE_CHECKING:
     from convcheck.results import Region, Report
 
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "unavailable", "crashed"]
+
+_OUT_OF_ROOM = re.compile(
+    "No space left|Disk quota exceeded|File too large|requested and .* written|Too many open files"
+    "|allocate memory|bad_alloc"
+)
 
 
 class ConvcheckError(Exception):
@@ -35,6 +40,12 @@ class CheckStopped(ConvcheckError):
     """An error that ends one check with `status`, and leaves the others running."""
 
     status: ClassVar[Status]
+    is_accident = False
+    """Whether the machine was the cause, and not the model: a killed process, a time limit, a full disk or RAM."""
+
+    def as_accident(self, is_accident: bool = True) -> Self:
+        self.is_accident = is_accident
+        return self
 
 
 class Unsupported(CheckStopped):
@@ -63,6 +74,21 @@ class Failed(CheckStopped):
     def __init__(self, message: str, regions: tuple["Region", ...] = ()) -> None:
         super().__init__(message)
         self.regions = regions
+
+
+def as_stop(error: Exception) -> ConvcheckError:
+    """Turn what a plug-in has raised into one of our errors, and mark it if it comes from a lack of disk or RAM."""
+    ours = error if isinstance(error, ConvcheckError) else Crashed(brief(error))
+    return ours.as_accident() if isinstance(ours, CheckStopped) and is_out_of_room(error) else ours
+
+
+def is_out_of_room(error: BaseException | None) -> bool:
+    """Tell whether an error, or one that led to it, is for lack of disk or RAM. Libraries use the system's words."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or _OUT_OF_ROOM.search(str(error)):
+        return True
+    return is_out_of_room(error.__cause__ or error.__context__)
 
 
 def brief(error: BaseException, limit: int = 300) -> str:

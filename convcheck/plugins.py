@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
@@ -41,6 +41,10 @@ class LoadOptions:
     outputs: tuple[str, ...] = ()
     any_batch: bool = False
     """Whether the graph should accept other batch sizes than the sample's, at the cost of a slower export."""
+    is_port: bool = False
+    """Whether it is judged, and so must run as it ships: with its wrappers, its optimizer and its default kernels."""
+    shares_draws: bool = False
+    """Whether random operators give the fixed draws of `convcheck.graph.draws`, both when it runs and in its graph."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,12 @@ class Description:
     """Whether to cache its graph. The graph must depend on nothing but the file or folder that the model came from."""
     took: tuple[str, ...] = ()
     """The options that apply to this model, out of `training`, `signature` and `outputs`. Any other is an error."""
+    is_graph: bool = False
+    """Whether the model is its own graph. `run` then only stands for a runtime, which may compute it wrongly."""
+    can_share_draws: bool = False
+    """Whether it follows the load option `shares_draws`."""
+    was_training: bool = False
+    """Whether it came in training mode, and was switched to eval mode."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,14 @@ class Source(ABC):
     def fingerprint(self) -> str | None:
         """Return a digest of the model's structure and weights, or None if they cannot be read."""
         return None
+
+    def second_opinion(self, inputs: Tensors) -> Tensors:
+        """Run a model that `is_graph` on another runtime, to settle a dispute between `run` and the envelope."""
+        raise Unsupported("there is no other runtime")
+
+    def has_drawn(self) -> bool:
+        """Tell whether its runs so far have had random operators replaced by shared draws."""
+        return False
 
     def guess_inputs(self) -> Sequence[tuple[TensorSpec, ...]]:
         """List sets of inputs that the model might take, the likeliest first. The core confirms one by running it."""
@@ -455,3 +473,23 @@ class NoisyEvaluator(Protocol):
 
         A `seed` of None means no noise. For each sample, that run must come first.
         """
+
+
+Rounding = Literal["typical", "noisy", "constants", "truncating", "overflowing"]
+"""Which arithmetic a run models.
+
+- `typical`: that of a usual runtime, which accumulates in float32.
+- `noisy`: that of the noisiest right runtime, with half-precision accumulators and fast convolutions.
+- `constants`: constants are rounded to their types, but activations only to float32, and sums not at all.
+  Quantizers of activations clip, but do not round.
+- `truncating`: tf32 products drop their operands' low bits, and do not round them.
+- `overflowing`: a result that is too large for its type becomes infinite.
+"""
+
+
+@runtime_checkable
+class RoundingEvaluator(NoisyEvaluator, Protocol):
+    """An evaluator that knows each kind of `Rounding`. Without one, the checks that need the others are not made."""
+
+    def run_with(self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
+        """Run the graph as `run` does, which stands for `typical`."""

@@ -1,7 +1,6 @@
 """Finding plug-ins. Ours are found through entry points, exactly as a third party's are."""
 
 import importlib.util
-import os
 import platform
 from collections.abc import Callable, Iterable
 from importlib import metadata
@@ -26,7 +25,7 @@ def frontend_classes() -> list[Any]:
 
 
 def role(name: str) -> Any:
-    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
+    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `runtime`, `envelope`, `host`."""
     return _load("roles", name)
 
 
@@ -36,9 +35,18 @@ def backend_in_role(name: str) -> str:
     return next((entry.name for entry in _group("backends") if entry.module == module), module)
 
 
-def folder_of(module: str) -> Path:
-    found = importlib.util.find_spec(module)
-    return Path(found.origin).parent if found and found.origin else Path(os.devnull)
+def plug_in_files() -> set[Path]:
+    """List the Python files and native libraries of each frontend, backend and role, without importing any."""
+    files: set[Path] = set()
+    for entry in (*_group("frontends"), *_group("backends"), *_group("roles")):
+        # A third party's plug-in may use all of its package. Ours use only their own folder and the core.
+        parts = entry.module.split(".")
+        found = importlib.util.find_spec(".".join(parts[:3] if parts[0] == "convcheck" else parts[:1]))
+        for folder in (found and found.submodule_search_locations) or ():
+            files.update(Path(folder).rglob("*.py"), Path(folder).rglob("*.so"))
+        if found and found.has_location and found.origin:
+            files.add(Path(found.origin))
+    return files
 
 
 def renderer(name: str) -> Callable[[Any], str]:

@@ -16,6 +16,8 @@ from convcheck.files import save_files
 SCHEMA = 1
 GRAPH_CHECK = "graph"
 LOG_NAME = "convcheck.log"
+WARNING = "warning: "
+"""The start of a note that the user must see even if the check passes."""
 UNSAVED = ("log", "files", "folder", "baseline")
 """The fields of a report that are left out of its JSON."""
 _PAGES = {"report.html": "html", "report.md": "markdown", "junit.xml": "junit"}

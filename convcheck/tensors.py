@@ -99,6 +99,14 @@ def to_array(value: Any) -> Array:
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
+def as_real(tensors: Tensors) -> Tensors:
+    """Give each complex tensor a last axis for its real and imaginary parts, which is how a graph holds it."""
+    return {
+        name: np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        for name, array in tensors.items()
+    }
+
+
 def named_leaves(result: object, taken: Iterable[str] = ()) -> dict[str, Any]:
     """Flatten a model's nested result into a dict with stable names, and drop the leaves that are None.
 

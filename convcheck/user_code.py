@@ -2,13 +2,16 @@
 
 import importlib.util
 import re
+import site
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from convcheck.cache import digest_of_files
 from convcheck.errors import UsageError, brief, listing
 from convcheck.files import require_readable
 
@@ -56,6 +59,18 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def digest_of_user_code() -> str:
+    """Hash the Python files that this process has imported from outside its installation."""
+    installed = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages(), site.USER_SITE]
+    files = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # A lazy module would import on `getattr`.
+        is_ours = name.partition(".")[0] == "convcheck"
+        if isinstance(file, str) and not is_ours and not file.startswith(tuple(filter(None, installed))):
+            files.add(Path(file))
+    return digest_of_files(sorted(filter(Path.is_file, files)))
 
 
 def call_user_code(function: Callable[[], Any], path: Path) -> Any:

@@ -23,7 +23,7 @@ FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras", "tvm", "tvm_ffi", "
 LAYERS = (
     *("defaults", "progress", "errors", "tensors", "text", "files", "config", "registry", "cache", "user_code"),
     *("results", "stored", "graph", "plugins", "codegen", "evaluators", "workers", "timing", "data", "build"),
-    *("judge", "sources", "engine", "locate", "cluster", "kit", "commands", "cli"),
+    *("envelopes", "judge", "sources", "engine", "locate", "cluster", "kit", "commands", "cli"),
 )
 SIBLINGS = {"locate", "cluster", "kit"}
 """These share a layer, and do not import one another."""

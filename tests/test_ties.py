@@ -79,7 +79,7 @@ def test_what_follows_a_suppression_is_matched_in_any_order_unasked():
     graph = graphs.graph(text, most=np.int64([6]), overlap=np.float32([0.5]))
     report = convcheck.compare(model, against=lambda boxes, scores: graphs.plain(graph, locals())["kept"][::-1])
     assert report.passed, report
-    assert "rows of kept are matched in any order" in report.notes
+    assert "rows of kept (axis 0) are matched in any order" in report.notes
 
 
 def test_a_reference_that_differs_from_itself_is_reported_as_such():

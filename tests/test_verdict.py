@@ -7,8 +7,8 @@ from torch import nn
 
 import convcheck
 from convcheck.backends.torch.envelope import NoisyEvaluator
-from convcheck.judge.allowance import Tolerance
-from convcheck.judge.envelope import EnvelopeMaker
+from convcheck.envelopes.allowance import Tolerance
+from convcheck.envelopes.envelope import EnvelopeMaker, NoEnvelope
 from convcheck.judge.measure import Differences
 from support import graphs
 from support.graphs import build_here, normal, plain
@@ -30,7 +30,7 @@ def changed(graph, change):
 
 
 def no_envelope(*_):
-    return "there is no graph"
+    return NoEnvelope("there is no graph")
 
 
 def masked_logits(scale):
@@ -197,9 +197,9 @@ def test_a_long_dataset_is_screened_and_one_bad_sample_is_found(faulty):
     graph, data, made = product(), samples(4, 8, count=200), []
     maker, run = EnvelopeMaker(NoisyEvaluator, graph), build_here("torch:precision=fp64", graph, data[0]).run
 
-    def counting(inputs, thorough, any_order):
-        made.append(thorough)
-        return maker.make(inputs, thorough)
+    def counting(inputs, request):
+        made.append(request)
+        return maker.make(inputs, request)
 
     def port(inputs):
         y = run(inputs)["y"]

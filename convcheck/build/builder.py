@@ -17,7 +17,7 @@ from convcheck.graph import storage
 from convcheck.graph.model import Graph
 from convcheck.graph.plan import marked
 from convcheck.plugins import Backend, Build, Tuning
-from convcheck.tensors import Tensors, to_array
+from convcheck.tensors import Tensors, as_real, to_array
 from convcheck.timing.latency import TimingOptions, timings
 from convcheck.timing.profiling import Profile, profile
 from convcheck.workers import memory
@@ -40,6 +40,7 @@ class Builder:
         self._backend.require()
         self._builds: dict[BuildRequest, _Compiled] = {}
         """The builds that are kept, the least recently used first."""
+        self._last_part: tuple[tuple[Spec, BuildRequest], _Compiled] | None = None
 
     def build(self, request: BuildRequest) -> BuildInfo:
         return self._compiled(request).info
@@ -52,9 +53,12 @@ class Builder:
         return outputs, time.perf_counter() - start
 
     def run_once(self, spec: Spec, request: BuildRequest, inputs: Tensors) -> tuple[Tensors, BuildInfo]:
-        """Build and run a subgraph without keeping it. `spec` may be any backend that this worker can import."""
+        """Build and run a subgraph, keeping only the last. `spec` may be any backend that this worker can import."""
         self._builds.clear()
-        compiled = _compile(spec, request)
+        if self._last_part is None or self._last_part[0] != (spec, request):
+            self._last_part = None
+            self._last_part = ((spec, request), _compile(spec, request))
+        compiled = self._last_part[1]
         return _as_arrays(compiled.build.run(inputs)), compiled.info
 
     def time(self, request: BuildRequest, inputs: Tensors, options: TimingOptions) -> list[float]:
@@ -147,4 +151,4 @@ def _load_graph(request: BuildRequest) -> Graph:
 
 
 def _as_arrays(outputs: Tensors) -> Tensors:
-    return {name: to_array(output) for name, output in outputs.items()}
+    return as_real({name: to_array(output) for name, output in outputs.items()})

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, cast, get_args
@@ -17,7 +18,7 @@ from convcheck.graph.narrowing import Precision
 from convcheck.locate.locating import locate
 from convcheck.plugins import LoadOptions
 from convcheck.progress import Progress
-from convcheck.results import Report
+from convcheck.results import WARNING, Report
 from convcheck.sources.identify import identify
 from convcheck.workers.pool import WorkerPool
 
@@ -43,7 +44,7 @@ def compare(
     The arguments are the command line's options. Nothing is written unless `out` names a folder, and nothing is
     printed: `progress` gets a line at each step. Bad usage or input raises `UsageError`.
     """
-    job = make_job(model, data, arguments)
+    job = make_job(model, data, arguments).with_load_options(shares_draws=True)
     job = job.with_request(name_map={**job.config.map, **(map or {})})
     checks = _choose_checks(job, backends, _as_list(against), precision)
     if resume and out is None:
@@ -67,6 +68,8 @@ def assert_equivalent(model: Any, port: Any, data: Any = None, **arguments: Any)
     report = compare(model, data, against=[port], **arguments)
     if not report.passed:
         raise AssertionError(f"{report.headline}\n{report}")
+    for note in (note for check in report.checks for note in check.notes if note.startswith(WARNING)):
+        warnings.warn(note.removeprefix(WARNING), stacklevel=2)
     return report
 
 
@@ -88,7 +91,7 @@ def _choose_checks(
             "For a backend, write relax:precision=fp16."
         )
     for port in ports:
-        identified = identify(port, LoadOptions(job.request.model.options.trust_code))
+        identified = identify(port, LoadOptions(job.request.model.options.trust_code, is_port=True, shares_draws=True))
         checks = checks.with_port(identified, cast(Precision, precision or "fp32"), job.request.name_map)
     if not checks:
         raise UsageError("there is nothing to compare with. Name a backend with --backends, or a port with --against.")

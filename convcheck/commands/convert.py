@@ -10,7 +10,7 @@ from convcheck import registry
 from convcheck.build import delivery
 from convcheck.build.backends import make_backend
 from convcheck.build.spec import Spec, parse_spec
-from convcheck.commands.job import Job, make_job
+from convcheck.commands.job import make_job
 from convcheck.commands.options import Judging, Location
 from convcheck.engine.running import run_checks
 from convcheck.errors import ConversionError, UsageError, listing
@@ -51,7 +51,7 @@ def write_conversion(
     backend = make_backend(spec)
     job = make_job(model, data, given)
     if not backend.needs_fixed_shapes and job.plan is None:
-        job = _for_any_batch(job)
+        job = job.with_load_options(any_batch=True)
     folder = make_folder(Path(out))
     input_files = _files_among(model, data, given.get("weights"))
     delivery.require_replaceable(folder, backend.file_names(), input_files)
@@ -76,13 +76,6 @@ def _target(text: str) -> Spec:
         writers = (name for name in registry.backend_names() if make_backend(parse_spec(name)).file_names())
         raise UsageError(f"'{text}' cannot write a model. --to takes one of: {listing(writers, 20)}.")
     return spec
-
-
-def _for_any_batch(job: Job) -> Job:
-    """Ask the frontend for a graph whose batch size is symbolic."""
-    model = job.request.model
-    options = dataclasses.replace(model.options, any_batch=True)
-    return job.with_request(model=dataclasses.replace(model, options=options))
 
 
 def _files_among(*arguments: object) -> list[Path]:

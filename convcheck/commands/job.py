@@ -14,10 +14,10 @@ from convcheck.config import Bounds, Config, override, read_config
 from convcheck.data.reading import Data, reader_of
 from convcheck.data.shapes import parse_input
 from convcheck.engine.checks import Checks, backend_checks
+from convcheck.envelopes.allowance import Tolerance
 from convcheck.errors import UsageError, suggestion
 from convcheck.files import require_readable
 from convcheck.graph.plan import Plan, read_plan
-from convcheck.judge.allowance import Tolerance
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.locate.locator import LocateOptions
@@ -57,6 +57,12 @@ class Job:
 
     def with_request(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, request=dataclasses.replace(self.request, **changes))
+
+    def with_load_options(self, **changes: Any) -> "Job":
+        model = self.request.model
+        return self.with_request(
+            model=dataclasses.replace(model, options=dataclasses.replace(model.options, **changes))
+        )
 
     def with_locating(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, locating=dataclasses.replace(self.locating, **changes))

@@ -33,7 +33,7 @@ def record(
     model: Any, data: Any = None, out: Location = OUT, *, progress: Progress | None = None, **shared: Unpack[Shared]
 ) -> Recording:
     """Run `model` on the samples, and write them with its outputs into `out`, replacing only an earlier recording."""
-    job = make_job(model, data, shared, Shared)
+    job = make_job(model, data, shared, Shared).with_load_options(shares_draws=True)
     with WorkerPool(job.timeout) as pool:
         opened = open_model(pool, job.request, progress, translate=False, use_stored_outputs=False)
         source = opened.source
@@ -46,4 +46,4 @@ def record(
 def _with_outputs(model: OpenModel, progress: Progress | None) -> Iterator[Sample]:
     for number, sample in enumerate(model.dataset.samples(), start=1):
         report_progress(progress, f"recording sample {number:,}", "count")
-        yield dataclasses.replace(sample, expected=model.reference.outputs(sample))
+        yield dataclasses.replace(sample, expected=model.reference.unconverted_outputs(sample))

@@ -50,7 +50,7 @@ def repair(
     The argument `plan` is an earlier plan to extend.
     """
     spec = parse_spec(backend)
-    job = make_job(model, data, arguments)
+    job = make_job(model, data, arguments).with_load_options(shares_draws=True)
     if make_backend(spec).source_form:
         raise UsageError(
             f"'{backend}' is not built from the graph, so no plan can apply. Leave its importer option out."

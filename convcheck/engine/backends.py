@@ -17,6 +17,7 @@ from convcheck.sources.translations import Translations
 from convcheck.tensors import Tensors, specs_of
 from convcheck.timing.latency import TimingOptions
 from convcheck.timing.profiling import Profile
+from convcheck.user_code import digest_of_user_code
 from convcheck.workers.pool import WorkerPool
 from convcheck.workers.worker import Timeout
 
@@ -63,6 +64,10 @@ class BackendCandidate(Candidate):
             return outputs
 
         return run
+
+    def identity(self, pool: WorkerPool) -> str:
+        # Loading a backend from the user's file has imported all its code into this process.
+        return f"{super().identity(pool)} {digest_of_user_code() if self.spec.file else ''}"
 
     def close(self) -> None:
         self.builder.close()
@@ -156,6 +161,9 @@ class ImporterCandidate(BackendCandidate):
 
     @property
     def covers_graph(self) -> bool:
+        return False
+
+    def shares_draws(self) -> bool:
         return False
 
     def _request(self, translations: Translations, inputs: Tensors, outputs: tuple[str, ...]) -> BuildRequest:

@@ -104,7 +104,11 @@ class Candidate(ABC):
             self.history.add_info(BuildInfo(regions=error.regions))
         self.close()
 
-    def identity(self) -> str:
+    def shares_draws(self) -> bool:
+        """Tell whether it gets the same draws as the source, if that is random."""
+        return True
+
+    def identity(self, pool: WorkerPool) -> str:
         """Describe all of it that must be the same for a run to be resumed."""
         return f"{self.name} in {self.precision} {self.plan or ''}"
 

@@ -9,7 +9,7 @@ import io
 import pickle
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,17 @@ _ALLOWED_CLASSES = {
     "convcheck.build.requests": {"BuildInfo"},
     "convcheck.data.sample": {"Sample"},
     "convcheck.engine.candidate": {"History"},
-    "convcheck.judge.allowance": {"Allowance", "Choice"},
+    "convcheck.envelopes.allowance": {"Allowance"},
+    "convcheck.envelopes.coherence": {"NoiseSample"},
+    "convcheck.envelopes.estimate": {"EnvelopeEstimate", "Familiarity"},
+    "convcheck.envelopes.ties": {"Alternatives", "Choice"},
     "convcheck.judge.case": {"Case"},
+    "convcheck.judge.equivalence": {"PortJudge"},
     "convcheck.judge.error_model": {"ErrorStats"},
-    "convcheck.judge.estimate": {"EnvelopeEstimate"},
-    "convcheck.judge.judge": {"Judge", "OutputResult"},
+    "convcheck.judge.judge": {"Judge"},
+    "convcheck.judge.outputs": {"OutputResult"},
+    "convcheck.judge.refining": {"Refiner"},
+    "convcheck.judge.together": {"Group"},
     "convcheck.judge.measure": {"Differences"},
     "convcheck.judge.sensitivity": {"Sensitivity", "_Range"},
     "convcheck.judge.task": {"Accuracy", "Task"},
@@ -66,7 +72,8 @@ class Checkpoint:
         self._path = None if folder is None else folder / FILE_NAME
         self._identity = dict(identity)
         self._judges = judges
-        self._error_models = {judge.error_model.key: judge.error_model for judge in judges.values()}
+        self._connections = [connection for judge in judges.values() for connection in judge.connections()]
+        self._error_models = [model for model in self._connections if isinstance(model, ErrorModel)]
         self._digests: dict[str, int] = {}
         """For each check, the digest of the samples that it is done with."""
         self._next_save = 0.0
@@ -77,16 +84,16 @@ class Checkpoint:
             return "there was no unfinished run to resume, so this one started from the first sample"
         try:
             with self._path.open("rb") as file:
-                self._require_same_run(_Unpickler(file, self._error_models).load())
-                saved, stats, self._digests = _Unpickler(file, self._error_models).load()
+                self._require_same_run(_Unpickler(file, ()).load())
+                saved, stats, self._digests = _Unpickler(file, self._connections).load()
         except CannotResume:
             raise
         except Exception as error:
             raise CannotResume(f"{self._path} is damaged ({brief(error)}). {_START_AGAIN}") from error
         for candidate in self._judges:
             self._judges[candidate], candidate.history = saved[candidate.name]
-        for key, error_model in self._error_models.items():
-            error_model.stats = stats[key]
+        for error_model, saved_stats in zip(self._error_models, stats, strict=True):
+            error_model.stats = saved_stats
         return f"resumed after sample {max(candidate.history.position for candidate in self._judges):,}"
 
     def next_digest(self, digest: int, sample: Sample) -> int:
@@ -124,10 +131,10 @@ class Checkpoint:
             return
         start = time.monotonic()
         saved = {candidate.name: (judge, candidate.history) for candidate, judge in self._judges.items()}
-        stats = {key: error_model.stats for key, error_model in self._error_models.items()}
+        stats = [error_model.stats for error_model in self._error_models]
         buffer = io.BytesIO()
-        _Pickler(buffer).dump(self._identity)
-        _Pickler(buffer).dump((saved, stats, self._digests))
+        _Pickler(buffer, ()).dump(self._identity)
+        _Pickler(buffer, self._connections).dump((saved, stats, self._digests))
         try:
             write_whole(self._path, buffer.getvalue())
         except OSError as error:
@@ -142,19 +149,23 @@ class Checkpoint:
 
 
 class _Pickler(pickle.Pickler):
-    """Saves an error model by its key, since it holds a handle on a worker."""
+    """Saves each of the judges' connections by its position, since it holds a handle on a worker."""
 
-    def persistent_id(self, value: Any) -> str | None:
-        return value.key if isinstance(value, ErrorModel) else None
+    def __init__(self, file: io.BytesIO, connections: Sequence[object]) -> None:
+        super().__init__(file)
+        self._positions = {id(connection): position for position, connection in enumerate(connections)}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._positions.get(id(value))
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BufferedReader, error_models: Mapping[str, ErrorModel]) -> None:
+    def __init__(self, file: io.BufferedReader, connections: Sequence[object]) -> None:
         super().__init__(file)
-        self._error_models = error_models
+        self._connections = connections
 
-    def persistent_load(self, key: Any) -> ErrorModel:
-        return self._error_models[key]
+    def persistent_load(self, position: Any) -> object:
+        return self._connections[position]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _NUMPY_CONSTRUCTORS:

@@ -1,34 +1,34 @@
 """Computing envelopes in a worker, and caching them."""
 
+import contextlib
+import functools
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 
 from convcheck import registry
 from convcheck.build.prepare import in_planned_precision
 from convcheck.cache import key_of
+from convcheck.envelopes.envelope import Envelope, EnvelopeMaker, EnvelopeRequest, NoEnvelope
 from convcheck.errors import CheckStopped, Unsupported
 from convcheck.graph import storage
 from convcheck.graph.narrowing import Precision, with_precision
 from convcheck.graph.plan import Plan, marked
-from convcheck.judge.envelope import Envelope, EnvelopeMaker
 from convcheck.sources.translations import Translations
 from convcheck.tensors import Tensors, digest_of_tensors
 from convcheck.workers.pool import WorkerPool
 from convcheck.workers.worker import Timeout, Worker
 
+_GRAPHS_KEPT_READY = 4
+
 
 class Envelopes:
-    """The envelope's worker, as the main process sees it. It is only for the thread that entered the pool.
+    """The envelope's worker, as the main process sees it. It is only for the thread that entered the pool."""
 
-    Both `of_model` and `of_graph` return the envelope, or the reason why there is none.
-    """
-
-    def __init__(self, pool: WorkerPool, translations: Translations) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
-        self._translations = translations
         self._worker: Worker[_EnvelopeService] | None = None
-        self._cause_of_death: str | None = None
+        self._lost: NoEnvelope | None = None
+        """Why there are no more envelopes of whole models, once one has cost the worker its life."""
 
     def start(self) -> "Worker[_EnvelopeService]":
         """Get the worker. The first call spawns it, without waiting for its imports."""
@@ -37,70 +37,69 @@ class Envelopes:
         return self._worker
 
     def of_model(
-        self, precision: Precision, plan: Plan | None, inputs: Tensors, thorough: bool, any_order: Sequence[str]
-    ) -> Envelope | str:
-        """Get the envelope of the whole model on one sample, from the cache if it is there."""
+        self,
+        translations: Translations,
+        precision: Precision,
+        plan: Plan | None,
+        inputs: Tensors,
+        request: EnvelopeRequest,
+        typed_inputs: Tensors | None = None,
+    ) -> Envelope | NoEnvelope:
+        """Get the envelope of a whole model on one sample, from the cache if it is there.
+
+        `typed_inputs` are the inputs in the model's own types, if `inputs` are more exact than those.
+        """
         try:
-            translation = self._translations.graph_for(inputs)
+            translation = translations.graph_for(typed_inputs or inputs)
         except Unsupported as error:
-            return str(error)
-        cache = self._translations.cache
+            return NoEnvelope(str(error), error.is_accident)
+        cache = translations.cache
         file = self._pool.scratch / "envelope.pickle"
         key = None
-        if cache.is_enabled:
-            key = key_of(translation.digest, precision, plan, digest_of_tensors(inputs), thorough, tuple(any_order))
+        if cache.is_enabled and request.effort != "plain":  # Plain runs are many, and cheap.
+            key = key_of(translation.digest, precision, plan, digest_of_tensors(inputs), request)
         if key and cache.fetch(key, file.parent):
             cached: Envelope = pickle.loads(file.read_bytes())
             return cached
-        if self._cause_of_death is not None:
-            return self._cause_of_death
-        envelope = self.of_graph(translation.path, precision, plan, inputs, thorough, any_order)
+        if self._lost is not None:
+            return self._lost
+        envelope = self.of_graph(translation.path, precision, plan, inputs, request)
+        if isinstance(envelope, NoEnvelope) and envelope.is_accident:
+            self._lost = envelope
         if key and isinstance(envelope, Envelope):
-            file.write_bytes(pickle.dumps(envelope))
-            cache.store(key, [file])
+            with contextlib.suppress(OSError):
+                file.write_bytes(pickle.dumps(envelope))
+                cache.store(key, [file])
         return envelope
 
     def of_graph(
-        self,
-        path: Path | None,
-        precision: Precision,
-        plan: Plan | None,
-        inputs: Tensors,
-        thorough: bool,
-        any_order: Sequence[str],
-    ) -> Envelope | str:
+        self, path: Path | None, precision: Precision, plan: Plan | None, inputs: Tensors, request: EnvelopeRequest
+    ) -> Envelope | NoEnvelope:
         """Compute the envelope of the graph in the file `path`, which may be a part of the model."""
         if path is None:
-            return "there is no graph"
+            return NoEnvelope("there is no graph")
         worker = self.start()
         timeout = Timeout(self._pool.start_timeout, "computing the envelope")
         try:
-            return worker.call(timeout, _EnvelopeService.make, path, precision, plan, inputs, thorough, any_order)
+            return worker.call(timeout, _EnvelopeService.make, path, precision, plan, inputs, request)
         except CheckStopped as error:
             if not worker.process.is_alive:
-                self._cause_of_death = str(error)
-            return str(error)
+                self._worker = None
+            return NoEnvelope(str(error), error.is_accident)
 
 
 class _EnvelopeService:
-    """The object in the envelope's worker. For each precision, it keeps the last graph ready to run."""
+    """The object in the envelope's worker."""
 
     def __init__(self) -> None:
         self._evaluator = registry.role("envelope")
-        self._makers: dict[Precision, EnvelopeMaker] = {}
-        self._loaded: dict[Precision, tuple[Path, Plan | None]] = {}
+        self._maker = functools.lru_cache(_GRAPHS_KEPT_READY)(self._load)
 
     def make(
-        self,
-        path: Path,
-        precision: Precision,
-        plan: Plan | None,
-        inputs: Tensors,
-        thorough: bool,
-        any_order: Sequence[str],
-    ) -> Envelope:
-        if self._loaded.get(precision) != (path, plan):
-            planned = in_planned_precision(marked(storage.load(path), plan))
-            self._makers[precision] = EnvelopeMaker(self._evaluator, with_precision(planned, precision).graph)
-            self._loaded[precision] = (path, plan)
-        return self._makers[precision].make(inputs, thorough, any_order)
+        self, path: Path, precision: Precision, plan: Plan | None, inputs: Tensors, request: EnvelopeRequest
+    ) -> Envelope | NoEnvelope:
+        return self._maker(path, precision, plan).make(inputs, request)
+
+    def _load(self, path: Path, precision: Precision, plan: Plan | None) -> EnvelopeMaker:
+        planned = in_planned_precision(marked(storage.load(path), plan))
+        return EnvelopeMaker(self._evaluator, with_precision(planned, precision).graph)

@@ -1,17 +1,24 @@
 """The candidate for a port: a model that the user converted, and gave with `--against`."""
 
+import copy
+import dataclasses
+import tempfile
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from convcheck.build.requests import BuildInfo
-from convcheck.engine.candidate import Candidate, Task
+from convcheck.engine.candidate import Candidate, History, Task
+from convcheck.engine.envelopes import Envelopes
+from convcheck.envelopes.envelope import Envelope, EnvelopeRequest, NoEnvelope
+from convcheck.errors import brief
 from convcheck.graph.narrowing import HALVES, Precision
 from convcheck.plugins import Description
 from convcheck.sources.client import SourceClient
 from convcheck.sources.identify import ModelRef
 from convcheck.sources.loaded import Intermediates
+from convcheck.sources.opening import OpenModel
 from convcheck.sources.pairing import Pairing
 from convcheck.sources.translations import Translations
 from convcheck.tensors import Tensors, is_float
@@ -28,12 +35,31 @@ class PortCandidate(Candidate):
         self._name_map = name_map
         self._port: SourceClient | None = None
         self._loading: Future[Description] | None = None
+        self._description: Description | None = None
         self._pairing: Pairing | None = None
+        self._translations: Translations | None = None
+        self._last_reference: Tensors = {}
 
-    def identity(self) -> str:
-        file = self._model.given
-        stamp = (file.stat().st_size, file.stat().st_mtime_ns) if isinstance(file, Path) else ""
-        return f"{super().identity()} {stamp}"
+    def identity(self, pool: WorkerPool) -> str:
+        port = self._started(pool)
+        self._paired(port)
+        return f"{super().identity(pool)} {port.identity()}"
+
+    def shares_draws(self) -> bool:
+        return self._description is not None and self._description.can_share_draws
+
+    def was_training(self) -> bool:
+        return self._description is not None and self._description.was_training
+
+    def is_its_own_graph(self) -> bool:
+        return self._description is not None and self._description.is_graph
+
+    def in_precision(self, precision: Precision) -> "PortCandidate":
+        """Make a view of the same running port, as if the user had given this precision."""
+        view = copy.copy(self)
+        view.precision = precision
+        view.history = History()
+        return view
 
     def start(self, pool: WorkerPool) -> None:
         self._started(pool)
@@ -45,11 +71,32 @@ class PortCandidate(Candidate):
             pairing = self._paired(port)
             start = time.perf_counter()
             outputs = pairing.run(port.run, inputs, reference)
+            self._last_reference = reference
             self.history.add_run(time.perf_counter() - start)
             self.history.add_info(BuildInfo(notes=tuple(pairing.notes)))
             return self._widened(outputs, reference)
 
         return run
+
+    def envelope(
+        self, model: OpenModel, envelopes: Envelopes, inputs: Tensors, request: EnvelopeRequest
+    ) -> Envelope | NoEnvelope:
+        """Compute an envelope of the port's own graph, with the source's names and layout."""
+        port = self._started(model.pool)
+        pairing = self._paired(port)
+        if self._translations is None:
+            try:
+                folder = Path(tempfile.mkdtemp(dir=model.pool.scratch))
+            except OSError as error:
+                return NoEnvelope(brief(error), is_accident=True)
+            self._translations = Translations(port, folder, model.translations.cache)
+        request = dataclasses.replace(request, row_axes=())
+        exact_inputs = pairing.feed(inputs, rounds=False)
+        own = envelopes.of_model(self._translations, "fp32", None, exact_inputs, request, pairing.feed(inputs))
+        if isinstance(own, NoEnvelope):
+            return own
+        centre, spread = (pairing.as_source(arrays, self._last_reference) for arrays in (own.centre, own.spread))
+        return Envelope(centre, own.kinds, own.overflows, spread)
 
     def trace(self, pool: WorkerPool, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Intermediates]:
         """Run one sample. Return the port's outputs under the reference's names, and its intermediate tensors."""
@@ -74,6 +121,7 @@ class PortCandidate(Candidate):
         """Get the pairing. The first call waits until the port has loaded."""
         if self._pairing is None:
             description = port.description if self._loading is None else self._loading.result()
+            self._description = description
             self._pairing = Pairing(self.name, description, self._name_map)
             self.libraries = description.libraries
             self.history.add_info(BuildInfo(notes=description.notes))

@@ -1,28 +1,28 @@
 """`run_checks`: set up the judges, run the loop, and give each check its verdict."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck import registry
+from convcheck.build.requests import BuildInfo
+from convcheck.cache import code_stamps
 from convcheck.engine.candidate import Candidate
 from convcheck.engine.checkpoint import Checkpoint
 from convcheck.engine.checks import Checks
 from convcheck.engine.envelopes import Envelopes
+from convcheck.engine.judges import JudgeMaker
 from convcheck.engine.loop import GRAPH_SAMPLES, SampleLoop
+from convcheck.engine.ports import PortCandidate
 from convcheck.engine.remote import Remote
 from convcheck.errors import UsageError, listing
-from convcheck.graph.decisions import detection_outputs
-from convcheck.graph.narrowing import Precision
-from convcheck.graph.plan import Plan
-from convcheck.judge.error_model import ErrorModel
+from convcheck.graph.model import output_specs
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.judge.verdict import CheckContext, conclude
 from convcheck.progress import Progress
-from convcheck.results import Check, Report
+from convcheck.results import WARNING, Check, Report
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import specs_of
 
@@ -46,7 +46,15 @@ class Run:
         proves_nothing = info.proves_nothing
         if self._computed_the_reference(candidate):
             proves_nothing = "this backend computed the reference too, so it was compared with itself"
-        context = CheckContext(candidate.stopped, info.fault, proves_nothing, self.model.reference.nondeterministic)
+        reference = self.model.reference
+        context = CheckContext(
+            stopped=candidate.stopped,
+            fault=info.fault,
+            proves_nothing=proves_nothing,
+            nondeterministic=reference.nondeterministic,
+            resizing=self._resizing_outputs(),
+            unshared_draws=reference.has_shared_draws and (reference.is_stored or not candidate.shares_draws()),
+        )
         check = conclude(candidate.blank_check(), self.judges[candidate], context)
         if candidate.stopped is None and check.samples < candidate.history.position:
             rested = f"after the first {GRAPH_SAMPLES} samples, this check ran only where a backend looked wrong"
@@ -76,6 +84,13 @@ class Run:
             files=files,
         )
 
+    def _resizing_outputs(self) -> tuple[str, ...]:
+        """Name the nondeterministic outputs whose sizes may depend on chance too, as the length of speech does."""
+        reference = self.model.reference
+        graph = self.model.graph
+        open_sizes = set() if graph is None else {spec.name for spec in output_specs(graph) if not spec.fixed_shape}
+        return tuple(name for name in reference.nondeterministic if name in open_sizes | reference.resized)
+
     def _computed_the_reference(self, candidate: Candidate) -> bool:
         if self.model.reference.is_stored:
             return False
@@ -99,15 +114,15 @@ def run_checks(
 
     `envelopes` may be that of an earlier run of this model, whose worker is then used again.
     """
-    _check_fit(model, checks, rules)
-    envelopes = envelopes or Envelopes(model.pool, model.translations)
+    rules = rules.for_model(model.graph, model.first.inputs, model.reference.first)
+    _check_fit(model, checks)
+    envelopes = envelopes or Envelopes(model.pool)
     if rules.tolerance is None and not model.translations.was_cached:  # A cached graph likely has cached envelopes.
         envelopes.start()
     if remote is None:
         checks = checks.with_substitutes(model.pool)
-    if not rules.any_order:
-        rules = dataclasses.replace(rules, any_order=_detections(model))
-    judges = _make_judges(checks, rules, envelopes)
+    judge_maker = JudgeMaker(model, rules, envelopes)
+    judges = judge_maker.judges_for(checks)
     identity = _identity(model, checks, rules) if checkpoint_folder else {}
     checkpoint = Checkpoint(checkpoint_folder, identity, judges)
 
@@ -116,8 +131,9 @@ def run_checks(
         notes.append(checkpoint.restore())
     if remote is not None:
         notes.append(remote.note)
-    if rules.any_order:
-        notes.append(f"rows of {', '.join(rules.any_order)} are matched in any order")
+    if rules.row_axes:
+        rows = ", ".join(f"{name} (axis {axis})" for name, axis in rules.row_axes)
+        notes.append(f"rows of {rows} are matched in any order")
 
     turns = [checks] if remote else checks.in_turns(model.weight_bytes)
     if len(turns) > 1:
@@ -125,6 +141,10 @@ def run_checks(
     loop = SampleLoop(model, judges, checkpoint, remote, progress)
     for turn in turns:
         loop.run(turn)
+        for port in turn.ports:
+            with model.stopwatch.timing("judge"):
+                port_notes = (_training_warning(model, port), judge_maker.precision_hint(port, judges[port]))
+            port.history.add_info(BuildInfo(notes=tuple(filter(None, port_notes))))
         for candidate in turn:
             # Locating uses the worker of a check that failed or has regions. Another turn needs the RAM more.
             is_needed = keep_workers or judges[candidate].failed or candidate.history.info.regions
@@ -133,8 +153,16 @@ def run_checks(
     return Run(model, checks, judges, envelopes, checkpoint, keep_workers, tuple(notes))
 
 
-def _check_fit(model: OpenModel, checks: Checks, rules: Rules) -> None:
-    rules.check_names(model.reference.first)
+def _training_warning(model: OpenModel, port: PortCandidate) -> str | None:
+    if not port.was_training() or model.source.description.was_training:
+        return None
+    return (
+        f"{WARNING}the port is in training mode and the source is not. It was compared in eval mode, "
+        "so call .eval() on it before it ships"
+    )
+
+
+def _check_fit(model: OpenModel, checks: Checks) -> None:
     names = [*model.first.inputs, *model.reference.first]
     for name in model.name_map:
         if name not in names:
@@ -145,39 +173,14 @@ def _check_fit(model: OpenModel, checks: Checks, rules: Rules) -> None:
         plan.require_model(model.fingerprint(), model.graph, model.source.label)
 
 
-def _detections(model: OpenModel) -> tuple[str, ...]:
-    """Name the outputs that list detections, whose rows may come in any order. A count of them has no rows."""
-    if model.graph is None:
-        return ()
-    detected = detection_outputs(model.graph)
-    outputs = {name: array for name, array in model.reference.first.items() if name in detected and array.ndim}
-    arrays = outputs.values()
-    has_batch_axis = all(array.shape[0] == 1 for array in arrays) and any(array.ndim > 2 for array in arrays)
-    row_axis = 1 if has_batch_axis else 0
-    return tuple(name for name, array in outputs.items() if array.ndim > row_axis)
-
-
-def _make_judges(checks: Checks, rules: Rules, envelopes: Envelopes) -> dict[Candidate, Judge]:
-    """Give each check a judge. Checks with the same envelope share an error model, so that it is computed once."""
-    error_models: dict[tuple[Precision, Plan | None], ErrorModel] = {}
-    judges = {}
-    for candidate in checks:
-        precision = candidate.precision
-        # A plan changes the envelope only through the nodes that it keeps in float32.
-        plan = candidate.plan if candidate.plan and candidate.plan.nodes("float32") else None
-        if (precision, plan) not in error_models:
-            make_envelope = functools.partial(envelopes.of_model, precision, plan)
-            error_models[precision, plan] = ErrorModel(make_envelope, rules, precision, " planned" if plan else "")
-        judges[candidate] = Judge(error_models[precision, plan])
-    return judges
-
-
 def _identity(model: OpenModel, checks: Checks, rules: Rules) -> dict[str, str]:
     """Describe all that must be the same for a run to be resumed. The versions include convcheck's own."""
+    check_identities = [candidate.identity(model.pool) for candidate in checks]
     return {
-        "library versions": str(registry.run_versions(_libraries(checks))),
+        "library versions": str((registry.run_versions(_libraries(checks)), code_stamps())),
         "model weights": str(model.source.fingerprint()),
-        "checks": str([candidate.identity() for candidate in checks]),
+        "model code": model.source.code_digest(),
+        "checks": str(check_identities),
         "rules": str((rules, dict(model.name_map))),
     }
 

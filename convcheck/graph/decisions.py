@@ -5,15 +5,30 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from convcheck.graph.model import Graph, Node, Value, all_nodes, attribute, name_of, reads, spec_of, varying_nodes
-from convcheck.graph.precision import FLOAT_TYPES
+from convcheck.graph.model import (
+    Graph,
+    Node,
+    Value,
+    all_nodes,
+    attribute,
+    bodies,
+    input_specs,
+    name_of,
+    reads,
+    spec_of,
+    varying_nodes,
+)
+from convcheck.graph.narrowing import marked_precision
+from convcheck.graph.precision import FLOAT_TYPES, HALF_TYPES, SUMS
 
 QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"})
 
+_INTEGER_KERNELS = ("QLinear", "QGemm")
 _CHOOSERS = frozenset({"ArgMax", "ArgMin", "TopK"})
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"})
 _STEP_FUNCTIONS = frozenset({"Sign", "Hardmax", "Floor", "Ceil", "Round", "Mod", "ThresholdedRelu", "Shrink"})
 _DISCONTINUOUS = _CHOOSERS | QUANTIZERS | _COMPARISONS | _STEP_FUNCTIONS | {"NonMaxSuppression", "NonZero"}
+_SELECTIONS = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Unique"})
 _ORDER_PRESERVING = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 
@@ -24,6 +39,8 @@ class Chooser:
     scores: str
     """The name of the value that it chooses from."""
     axis: int
+    keeps_order: bool
+    """Whether every framework resolves exact ties in one way. They do for ArgMax and ArgMin, but not for TopK."""
 
 
 def has_jumps(graph: Graph) -> bool:
@@ -55,7 +72,7 @@ def _chooser_of(value: Value | None) -> Chooser | None:
     if scores is None or scores.dtype not in FLOAT_TYPES:
         return None
     default_axis = -1 if node.op_type == "TopK" else 0
-    return Chooser(name_of(scores), attribute(node, "axis", default_axis))
+    return Chooser(name_of(scores), attribute(node, "axis", default_axis), keeps_order=node.op_type != "TopK")
 
 
 def exposing(graph: Graph, names: set[str]) -> Graph:
@@ -78,9 +95,47 @@ def downstream(graph: Graph, is_source: Callable[[Node], bool]) -> set[str]:
     return reached
 
 
+def _outputs_after(graph: Graph, is_source: Callable[[Node], bool]) -> set[str]:
+    """Name the outputs that depend on a node that `is_source` selects, which may be in a branch or a loop."""
+
+    def holds_source(node: Node) -> bool:
+        return is_source(node) or any(is_source(inner) for body in bodies(node) for inner in body.all_nodes())
+
+    return downstream(graph, holds_source) & {name_of(value) for value in graph.graph.outputs}
+
+
+def outputs_after_quantizers(graph: Graph) -> set[str]:
+    return _outputs_after(graph, lambda node: node.op_type in QUANTIZERS or node.op_type.startswith(_INTEGER_KERNELS))
+
+
+def outputs_in_low_precision(graph: Graph) -> set[str]:
+    """Name the outputs that depend on a node in half precision or tf32."""
+
+    def is_low(node: Node) -> bool:
+        values = (*reads(node), *node.outputs)
+        return marked_precision(node) is not None or any(value.dtype in HALF_TYPES for value in values)
+
+    return _outputs_after(graph, is_low)
+
+
+def outputs_after_choices(graph: Graph) -> set[str]:
+    """Name the outputs that depend on a choice among computed scores. A tie there can change whole rows of them."""
+    scores = downstream(graph, lambda node: node.op_type in SUMS)
+
+    def is_choice(node: Node) -> bool:
+        return node.op_type not in QUANTIZERS and _is_jump(node) and any(value.name in scores for value in reads(node))
+
+    return _outputs_after(graph, is_choice)
+
+
+def rounds_to_whole_numbers(graph: Graph) -> bool:
+    """Check whether the graph rounds its activations with plain operators, as a hand-written quantizer does."""
+    return any(node.op_type in ("Round", "Floor", "Ceil") for node in varying_nodes(graph))
+
+
 def quantized_outputs(graph: Graph) -> set[str]:
     """Name the outputs that hold quantized numbers. Other integer outputs hold ids or indices."""
-    reached = downstream(graph, lambda node: node.op_type in QUANTIZERS)
+    reached = outputs_after_quantizers(graph)
     outputs = [value for value in graph.graph.outputs if value.name in reached]
     return {name_of(value) for value in outputs if spec_of(value).dtype in ("int8", "uint8")}
 
@@ -89,3 +144,20 @@ def detection_outputs(graph: Graph) -> list[str]:
     """Name the outputs that depend on a non-maximum suppression."""
     reached = downstream(graph, lambda node: node.op_type == "NonMaxSuppression")
     return [name_of(value) for value in graph.graph.outputs if value.name in reached]
+
+
+def selection_axis(graph: Graph, output: str) -> int | None:
+    """Find the axis along which an output lists what was selected, as by a TopK or a suppression. None if unknown."""
+    value = next((value for value in graph.graph.outputs if value.name == output), None)
+    if value is None:
+        return None
+    shape = spec_of(value).shape or ()
+    node = value.producer()
+    if node is not None and node.op_type == "TopK" and shape:
+        return int(attribute(node, "axis", -1) % len(shape))
+    if output not in _outputs_after(graph, lambda node: node.op_type in _SELECTIONS):
+        return None
+    # The one size that neither is fixed nor comes from an input is the number of selected items.
+    input_sizes = {size for spec in input_specs(graph) for size in spec.shape or () if size is not None}
+    axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int) and size not in input_sizes]
+    return axes[0] if len(axes) == 1 else None

@@ -21,13 +21,18 @@ Precision = Literal["fp32", "fp16", "bf16", "tf32", "fp64"]
 LOW_PRECISIONS = ("fp16", "bf16", "tf32")
 TF32_EPS = 2.0**-10
 HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+PRODUCT_OPERANDS: dict[str, int | None] = {
+    **dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose"), 2),
+    **dict.fromkeys(("LSTM", "GRU", "RNN", "Attention"), 3),
+    "Einsum": None,
+}
+"""The operators that run on tensor cores, each with the number of inputs that it multiplies. None means all."""
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
 _FLOAT = ir.DataType.FLOAT
 _DOUBLE = ir.DataType.DOUBLE
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 _FIRST_OPSET_WITH_BFLOAT16 = 13
-_TF32_MARK = "convcheck.tf32"
+_PRECISION_MARK = "convcheck.precision"
 # Multiplying by this and subtracting twice drops the last 13 of float32's 24 bits (Veltkamp's splitting).
 _SPLITTER = np.float32(2**13 + 1)
 # The floats that these operators read are types, counts and scales, not activations.
@@ -50,7 +55,8 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
     """Convert the graph to compute in `precision`.
 
     Nodes that do not depend on the inputs' values stay as they are, and their results are cast.
-    tf32 has no dtype, so for tf32 the matrix products and convolutions are only marked. See `emulate_tf32`.
+    tf32 has no dtype, so for tf32 the products are only marked. See `emulate_tf32`.
+    The nodes in branches and loops are only marked too, which tells the envelope that a port may have converted them.
     """
     if precision == "fp32":
         return Narrowed(graph)
@@ -60,12 +66,23 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
         graph = with_opset(graph, _FIRST_OPSET_WITH_BFLOAT16) or graph
     graph = graph.clone()
     nodes = [node for node in varying_nodes(graph) if reads_type(node, _FLOAT) and not is_marked(node, "float32")]
+    inner_nodes = [
+        inner
+        for node in varying_nodes(graph)
+        for body in bodies(node)
+        for inner in body.all_nodes()
+        if is_narrowed(inner) and reads_type(inner, _FLOAT) and not is_marked(node, "float32")
+    ]
     if precision != "tf32":
+        _mark(inner_nodes, precision)
         return _in_half(graph, nodes, HALVES[precision])
-    for node in nodes:
-        if node.op_type in _PRODUCTS:
-            node.metadata_props[_TF32_MARK] = "1"
+    _mark([node for node in (*nodes, *inner_nodes) if node.op_type in PRODUCT_OPERANDS], precision)
     return Narrowed(graph)
+
+
+def _mark(nodes: list[Node], precision: Precision) -> None:
+    for node in nodes:
+        node.metadata_props[_PRECISION_MARK] = precision
 
 
 def is_narrowed(node: Node) -> bool:
@@ -73,9 +90,9 @@ def is_narrowed(node: Node) -> bool:
     return not node.domain and not bodies(node) and node.op_type not in _NEVER_NARROWED
 
 
-def is_tf32(node: Node) -> bool:
-    """Check whether `with_precision` has marked the node to compute in tf32."""
-    return _TF32_MARK in node.metadata_props
+def marked_precision(node: Node) -> str | None:
+    """Get the precision that `with_precision` has marked the node with, in place of converting it."""
+    return node.metadata_props.get(_PRECISION_MARK)
 
 
 def emulate_tf32(graph: Graph) -> Graph:
@@ -83,10 +100,9 @@ def emulate_tf32(graph: Graph) -> Graph:
     graph = graph.clone()
     splitter = ir.val("tf32/splitter", _FLOAT, [], const_value=ir.tensor(np.asarray(_SPLITTER)))
     graph.graph.register_initializer(splitter)
-    for node in [node for node in graph.graph if is_tf32(node)]:
-        del node.metadata_props[_TF32_MARK]
-        operands = node.inputs if node.op_type == "Einsum" else node.inputs[:2]
-        for position, x in enumerate(operands):
+    for node in [node for node in graph.graph if marked_precision(node) == "tf32"]:
+        del node.metadata_props[_PRECISION_MARK]
+        for position, x in enumerate(node.inputs[: PRODUCT_OPERANDS[node.op_type]]):
             assert x is not None
             scaled = _insert_before(node, f"in{position}/scaled", "Mul", x, splitter)
             excess = _insert_before(node, f"in{position}/excess", "Sub", scaled, x)

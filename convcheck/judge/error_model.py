@@ -1,25 +1,27 @@
 """The error model: decides how much error each output may have on each sample."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from convcheck.data.sample import Sample
+from convcheck.envelopes.allowance import LIMIT, Allowance, by_envelope, by_scale, by_tolerance
+from convcheck.envelopes.envelope import Effort, Envelope, EnvelopeRequest, MakeEnvelope, NoEnvelope
+from convcheck.envelopes.estimate import EnvelopeEstimate, Familiarity
+from convcheck.envelopes.matching import in_order_of
 from convcheck.graph.narrowing import Precision
-from convcheck.judge.allowance import LIMIT, Allowance, by_envelope, by_scale, by_tolerance, finite_size
 from convcheck.judge.case import Allowances, Case
-from convcheck.judge.envelope import Envelope
-from convcheck.judge.estimate import EnvelopeEstimate
-from convcheck.judge.matching import in_order_of
 from convcheck.judge.rules import Rules
 from convcheck.judge.sensitivity import Sensitivity
-from convcheck.tensors import Tensors
+from convcheck.plugins import Rounding
+from convcheck.tensors import Array, Tensors
 
-MakeEnvelope = Callable[[Tensors, bool, Sequence[str]], Envelope | str]
-"""A function with the arguments of `EnvelopeMaker.make` that returns an envelope, or the reason why there is none."""
+SecondOpinion = Callable[[Tensors], Tensors | None]
+"""Runs a model that is its own graph on another runtime than the reference's. It gives None if that fails."""
 
-_MIN_MEASURED = 8
+MIN_MEASURED = 8
 """The number of samples that always get their own envelope."""
 _MAX_MEASURED_FOR_SENSITIVITY = 64
 """The most samples that get their own envelope in order to show that the check could fail."""
@@ -32,39 +34,59 @@ class ErrorStats:
     measured: int = 0
     """The number of samples that got their own allowances, rather than an estimate."""
     estimates: dict[str, EnvelopeEstimate] = field(default_factory=dict)
+    familiarity: Familiarity = field(default_factory=Familiarity)
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
     fallbacks: dict[str, str] = field(default_factory=dict)
     """For each output that was judged without an envelope, the reason."""
+    accident: str | None = None
+    """Why an envelope was lost that the model does have."""
+    overruled: set[str] = field(default_factory=set)
+    """The outputs that the reference's runtime has been shown to compute wrongly."""
     overflows: tuple[str, ...] = ()
     """A description of each node that overflowed on `overflowed_on`."""
     overflowed_on: Sample | None = None
     """The first sample on which a node overflowed."""
-    resolutions: dict[str, float] = field(default_factory=dict)
-    """For each output, the error that a typical element is allowed, as a share of its magnitude."""
     tolerances_only: bool = False
     """Whether the user's tolerances replace the envelope for every output."""
 
 
+@dataclass(eq=False)
 class ErrorModel:
     """Supplies the allowances for each sample. All the checks in one precision share one error model."""
 
-    def __init__(self, make_envelope: MakeEnvelope, rules: Rules, precision: Precision = "fp32", key: str = "") -> None:
-        self.key = f"{precision}{key}"
-        """A unique name. The argument `key` tells apart models of one precision, such as those under a plan."""
-        self.rules = rules
-        self.precision = precision
-        self.stats = ErrorStats()
-        self._make_envelope = make_envelope
+    make_envelope: MakeEnvelope
+    rules: Rules
+    precision: Precision = "fp32"
+    label: str = ""
+    """Tells apart the models of one precision, such as those under a plan."""
+    rounding: Rounding = "typical"
+    second_opinion: SecondOpinion | None = None
+    """None if the reference cannot be wrong, as it is the user's model in its own framework, or stored outputs."""
+    stats: ErrorStats = field(default_factory=ErrorStats)
+
+    @property
+    def key(self) -> str:
+        """A name that is unique in the run."""
+        return f"{self.precision} {self.rounding} {self.label}"
+
+    def envelope(self, inputs: Tensors, effort: Effort, rounding: Rounding | None = None) -> Envelope | NoEnvelope:
+        """Compute an envelope, and remember if an accident prevents that."""
+        envelope = self.make_envelope(inputs, EnvelopeRequest(effort, rounding or self.rounding, self.rules.row_axes))
+        if isinstance(envelope, NoEnvelope) and envelope.is_accident:
+            self.stats.accident = self.stats.accident or envelope.reason
+        return envelope
 
     def estimate(self, case: Case) -> Allowances | None:
         """Estimate a sample's allowances cheaply, erring on the narrow side. Return None if it should be measured."""
         stats = self.stats
-        if stats.tolerances_only or (self.key, False) in case.allowances or stats.measured < _MIN_MEASURED:
+        if stats.tolerances_only or (self.key, False) in case.allowances or stats.measured < MIN_MEASURED:
             return None
         if stats.measured < _MAX_MEASURED_FOR_SENSITIVITY and stats.sensitivity.needs_sample(case):
             return None
         from_tolerances = self._from_tolerances(case)
         if any(name not in stats.estimates and name not in from_tolerances for name in case.reference):
+            return None
+        if stats.familiarity.is_novel(case.sample.inputs, case.reference):
             return None
         return {
             name: from_tolerances.get(name) or stats.estimates[name].estimate(reference)
@@ -72,7 +94,10 @@ class ErrorModel:
         }
 
     def measure(self, case: Case, thorough: bool = False) -> Allowances:
-        """Compute a sample's allowances from its own envelope, and cache them in `case`."""
+        """Compute a sample's allowances from its own envelope, and cache them in `case`.
+
+        This corrects the case's reference if it turns out to be wrong.
+        """
         cache_key = (self.key, thorough)
         if cache_key not in case.allowances:
             allowances = self._compute_allowances(case, thorough)
@@ -81,14 +106,18 @@ class ErrorModel:
                 self._update_stats(case, allowances)
         return case.allowances[cache_key]
 
-    def measured(self, case: Case) -> Allowances:
-        """Return the allowances that the sample was judged by: the thorough ones, if they were needed."""
-        return case.allowances.get((self.key, True)) or case.allowances.get((self.key, False), {})
+    def look_for_overflow(self, case: Case) -> None:
+        """Run a sample that gets no envelope without noise, if it can overflow. Only float16 has a narrower range."""
+        cache_key = (f"{self.key} range", False)
+        is_done = cache_key in case.allowances or (self.key, False) in case.allowances
+        if self.precision == "fp16" and not self.stats.overflows and not is_done:
+            case.allowances[cache_key] = {}
+            self.record_overflows(case, self.envelope(case.sample.inputs, "plain"))
 
     def resized_by_a_tie(self, case: Case, outputs: Tensors) -> set[str]:
         """Name the outputs whose shape differs from the reference's only because of rounding.
 
-        That is the case if one noisy run gave the same rows as all the outputs with another shape.
+        That is the case if the runs gave both the reference's shapes, and the rows of all the outputs with another.
         """
         resized = [
             name
@@ -97,19 +126,21 @@ class ErrorModel:
         ]
         if not resized or self._from_tolerances(case).keys() & resized:
             return set()
-        envelope = self._make_envelope(case.sample.inputs, True, self.rules.any_order)
-        if isinstance(envelope, str):
+        envelope = self.envelope(case.sample.inputs, "thorough")
+        if isinstance(envelope, NoEnvelope):
             return set()
-        if any(self._matches_run(outputs, run, resized) for run in envelope.resized):
+        runs = [envelope.centre, *envelope.resized]
+        gave_reference = any(_have_shapes_of(case.reference, run, resized) for run in runs)
+        if gave_reference and any(self._matches_run(outputs, run, resized) for run in runs):
             return set(resized)
         return set()
 
     def _matches_run(self, outputs: Tensors, run: Tensors, names: list[str]) -> bool:
         """Return True if the outputs in `names` match those of a noisy run, by the scale-relative default."""
-        if any(outputs[name].shape != run[name].shape for name in names):
+        if not _have_shapes_of(outputs, run, names):
             return False
         expected = {name: run[name].astype(outputs[name].dtype) for name in names}
-        got = in_order_of(expected, outputs, [name for name in self.rules.any_order if name in names])
+        got = in_order_of(expected, outputs, tuple(entry for entry in self.rules.row_axes if entry[0] in names))
         return all(by_scale(array, self.precision).worst(got[name], array) <= LIMIT for name, array in expected.items())
 
     def _from_tolerances(self, case: Case) -> Allowances:
@@ -125,15 +156,16 @@ class ErrorModel:
         stats = self.stats
         stats.measured += 1
         stats.sensitivity.add(case, allowances)
+        if not stats.tolerances_only:
+            stats.familiarity.add(case.sample.inputs, case.reference)
         for name, allowance in allowances.items():
             if allowance.rule != "tolerance":
                 stats.estimates.setdefault(name, EnvelopeEstimate()).learn(case.reference[name], allowance)
-            if allowance.rule in ("envelope", "scale-relative"):
-                magnitude = finite_size(case.reference[name])
-                nonzero = magnitude > 0
-                if nonzero.any():
-                    resolution = float(np.median(LIMIT * allowance.unit[nonzero] / magnitude[nonzero]))
-                    stats.resolutions[name] = max(resolution, stats.resolutions.get(name, 0.0))
+
+    def record_overflows(self, case: Case, envelope: Envelope | NoEnvelope) -> None:
+        if isinstance(envelope, Envelope) and envelope.overflows and not self.stats.overflows:
+            self.stats.overflows = envelope.overflows
+            self.stats.overflowed_on = case.sample
 
     def _compute_allowances(self, case: Case, thorough: bool) -> Allowances:
         """Pick each output's rule: the user's tolerance, else the envelope, else the scale-relative default."""
@@ -142,18 +174,28 @@ class ErrorModel:
         self.stats.tolerances_only = not remaining
         if not remaining:
             return allowances
-        envelope = self._make_envelope(case.sample.inputs, thorough, self.rules.any_order)
-        if isinstance(envelope, str):
-            return allowances | {name: self._fall_back(name, case, reason=envelope) for name in remaining}
-        if envelope.overflows and not self.stats.overflows:
-            self.stats.overflows = envelope.overflows
-            self.stats.overflowed_on = case.sample
-        confirmed = {name: self._confirmed_allowance(name, case, envelope) for name in remaining}
-        # A quick envelope may merely be too narrow, so try a thorough one before the first fallback.
-        if not thorough and None in confirmed.values() and not self.stats.fallbacks:
+        envelope = self.envelope(case.sample.inputs, "thorough" if thorough else "quick")
+        if isinstance(envelope, NoEnvelope):
+            return allowances | {name: self._fall_back(name, case, envelope.reason) for name in remaining}
+        self.record_overflows(case, envelope)
+
+        doubted = [name for name in remaining if not self._is_confirmed(name, case, envelope)]
+        # A quick envelope may merely be too narrow, so try a thorough one before the first doubt.
+        if doubted and not thorough and not self.stats.fallbacks and not self.stats.overruled:
             return self.measure(case, thorough=True)
-        reason = "the graph in float64 does not agree with the reference"
-        return allowances | {name: confirmed[name] or self._fall_back(name, case, reason) for name in remaining}
+        if doubted and self.second_opinion is not None:
+            self._settle_dispute(case, envelope, doubted, self.second_opinion)
+        for name in remaining:
+            allowance = by_envelope(name, case.reference[name], envelope, self.precision)
+            if allowance is not None and name in doubted and name not in case.overruled:
+                allowance = self._distrusted(allowance, case.reference[name], envelope.centre[name])
+            reason = "the graph in float64 does not agree with the reference"
+            allowances[name] = allowance or self._fall_back(name, case, reason)
+        return allowances
+
+    def _distrusted(self, allowance: Allowance, reference: Array, centre: Array) -> Allowance | None:
+        """Keep what is left of an allowance that the reference does not meet: the bound on each element, or nothing."""
+        return dataclasses.replace(allowance, noise=None) if _is_within(allowance, reference, centre) else None
 
     def _fall_back(self, name: str, case: Case, reason: str) -> Allowance:
         """Return the scale-relative default for an output, and record why it has no envelope."""
@@ -162,21 +204,52 @@ class ErrorModel:
             self.stats.fallbacks.setdefault(name, reason)
         return allowance
 
-    def _confirmed_allowance(self, name: str, case: Case, envelope: Envelope) -> Allowance | None:
-        """Return the envelope's allowance for an output, if a second evaluator confirms the float64 result.
+    def _is_confirmed(self, name: str, case: Case, envelope: Envelope) -> bool:
+        """Tell whether a second evaluator confirms the float64 result of an output.
 
-        The `graph` check counts as a second evaluator, just as the reference does. If it agrees with float64 and the
-        reference does not, the translation is wrong, and a looser rule would only hide that.
+        The `graph` check counts as one, just as the reference does. If it agrees with float64 and the reference does
+        not, the translation is wrong, and a looser rule would only hide that.
         """
-        reference = case.reference[name]
-        allowance = by_envelope(name, reference, envelope, self.precision)
-        if allowance is None:
-            return None
-        for second_result in (reference, case.graph_output(name)):
-            if second_result is not None and second_result.shape == reference.shape:
-                z = allowance.score(second_result, envelope.centre[name])
-                # Skip elements that overflow or are undefined in the model's types: every rule matches those exactly.
-                finite = np.isfinite(second_result.astype(np.float64))
-                if (z[finite] <= LIMIT).all():
-                    return allowance
-        return None
+        results = [case.reference[name]]
+        if self.second_opinion is None and (graph_output := case.graph_output(name)) is not None:
+            results.append(graph_output)
+        return any(self._agrees_with_float64(name, result, envelope) for result in results)
+
+    def _agrees_with_float64(self, name: str, result: Array, envelope: Envelope) -> bool:
+        allowance = by_envelope(name, result, envelope, self.precision)
+        if allowance is None or not _is_within(allowance, result, envelope.centre[name]):
+            return False
+        excess = allowance.excess(result, envelope.centre[name])
+        return excess is None or excess.ratio <= 1
+
+    def _settle_dispute(self, case: Case, envelope: Envelope, names: list[str], ask: SecondOpinion) -> None:
+        """Have a third runtime decide between the reference and float64. It is slow, so its ruling is kept."""
+        third = None if self.stats.overruled.issuperset(names) else ask(case.sample.inputs)
+        for name in names:
+            reference = case.reference[name]
+            centre = envelope.centre.get(name)
+            opinion = (third or {}).get(name)
+            if centre is None:
+                continue
+            sides_with_float64 = opinion is not None and self._agrees_with_float64(name, opinion, envelope)
+            if sides_with_float64 or name in self.stats.overruled:
+                self.stats.overruled.add(name)
+                case.overruled[name] = reference
+                case.reference[name] = centre.astype(reference.dtype)
+            elif opinion is None or not matches_roughly(opinion, reference):
+                case.disputed[name] = centre.astype(reference.dtype)
+
+
+def matches_roughly(got: Array, expected: Array, precision: Precision = "fp32") -> bool:
+    """Tell whether two arrays match by the scale-relative default."""
+    return got.shape == expected.shape and by_scale(expected, precision).worst(got, expected) <= LIMIT
+
+
+def _is_within(allowance: Allowance, result: Array, centre: Array) -> bool:
+    # Skip elements that overflow or are undefined in the model's types: every rule matches those exactly.
+    finite = np.isfinite(result.astype(np.float64))
+    return bool((allowance.score(result, centre)[finite] <= LIMIT).all())
+
+
+def _have_shapes_of(outputs: Tensors, run: Tensors, names: list[str]) -> bool:
+    return all(name in run and outputs[name].shape == run[name].shape for name in names)

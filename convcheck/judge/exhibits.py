@@ -7,17 +7,28 @@ import math
 import numpy as np
 from PIL import Image
 
-from convcheck.judge.allowance import distance
+from convcheck.envelopes.allowance import distance
 from convcheck.judge.case import Case
 from convcheck.results import Exhibit
 from convcheck.tensors import Array, Tensors
 
+_MAX_EXHIBITS = 3
 _THUMBNAIL_SIDE = 96
 _MIN_IMAGE_SIDE = 4
 _MAX_CHANNELS = 4
 
 
-def exhibit_of(case: Case, outputs: Tensors, name: str, z: float, index: tuple[int, ...]) -> Exhibit:
+def with_exhibit(
+    exhibits: list[Exhibit], case: Case, outputs: Tensors, name: str, z: float, index: tuple[int, ...]
+) -> list[Exhibit]:
+    """Add an exhibit of a sample if it is among the worst so far."""
+    if not z or (len(exhibits) == _MAX_EXHIBITS and z <= (exhibits[-1].z or 0)):
+        return exhibits
+    extended = [*exhibits, _exhibit_of(case, outputs, name, z, index)]
+    return sorted(extended, key=lambda exhibit: -(exhibit.z or 0))[:_MAX_EXHIBITS]
+
+
+def _exhibit_of(case: Case, outputs: Tensors, name: str, z: float, index: tuple[int, ...]) -> Exhibit:
     """Draw the thumbnails for the batch row that holds `index`, the worst element of the output `name`."""
     reference = case.reference[name]
     images = next((array for array in case.sample.inputs.values() if _is_image_batch(array)), None)

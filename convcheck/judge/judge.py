@@ -1,80 +1,53 @@
 """The judge: compares one check's outputs with the reference, sample by sample.
 
-An envelope is costly, so there are three levels of effort. Most samples of a long dataset are only screened against an
-estimate. A sample that looks wrong gets its own quick envelope, and one that exceeds that gets a thorough envelope.
+Most samples of a long dataset are only screened against an estimate. The first ones, and each that looks wrong or
+unlike those, get an envelope of their own.
 """
 
 import math
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Sequence
 
 from convcheck.data.sample import Sample
-from convcheck.judge.allowance import LIMIT, Allowance
+from convcheck.envelopes.allowance import LIMIT, Allowance
+from convcheck.envelopes.matching import in_order_of
+from convcheck.graph.narrowing import LOW_PRECISIONS
 from convcheck.judge.case import Allowances, Case
-from convcheck.judge.error_model import ErrorModel
-from convcheck.judge.exhibits import exhibit_of
-from convcheck.judge.matching import in_order_of
+from convcheck.judge.error_model import ErrorModel, matches_roughly
+from convcheck.judge.exhibits import with_exhibit
 from convcheck.judge.measure import Differences
+from convcheck.judge.outputs import OutputResult, shape_mismatch
+from convcheck.judge.refining import Refiner, Widening
+from convcheck.judge.sensitivity import unjudged_difference
 from convcheck.judge.task import Accuracy
-from convcheck.results import Element, Exhibit
-from convcheck.tensors import Array, Tensors, show_shape
+from convcheck.judge.together import Group
+from convcheck.results import Exhibit
+from convcheck.tensors import Array, Tensors
 
 GROSS = 64 * LIMIT
 """The z above which an error is too large for a better envelope to explain."""
 _SCREENING_LIMIT = LIMIT / 2
 """The largest z that looks right against an estimated envelope."""
 _MAX_RECHECKS = 2
-_MAX_EXHIBITS = 3
-
-
-@dataclass
-class OutputResult:
-    """How one output has compared with the reference over the samples so far."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    differences: Differences | None = None
-    z: float = 0.0
-    """The largest z so far. `worst` is the element that had it."""
-    rules: set[str] = field(default_factory=set)
-    """The rules of the allowances that it was judged by."""
-    worst: Element | None = None
-    failed_samples: int = 0
-    ties: int = 0
-    """The number of elements that differed from the reference, but were accepted as ties."""
-    resized_samples: int = 0
-    """The number of samples in which a tie at a threshold changed its shape."""
-    shape_mismatch: str = ""
-    """A description of the first time that it was missing or had the wrong shape or dtype."""
-
-    def record(self, case: Case, got: Array, reference: Array, allowance: Allowance) -> tuple[float, tuple[int, ...]]:
-        """Score one sample and add it to the totals. Return its largest z and the index of that element."""
-        z = allowance.score(got, reference)
-        self.rules.add(allowance.rule)
-        if not z.size:
-            return 0.0, ()
-        if allowance.rule == "exact":
-            self.ties += int(np.count_nonzero((z == 0) & (got != reference)))
-        index = tuple(map(int, np.unravel_index(z.argmax(), z.shape)))
-        largest = float(z[index])
-        if largest > LIMIT:
-            self.failed_samples += 1
-        if largest > self.z:
-            self.z = largest
-            self.worst = Element(case.sample.name, index, float(got[index]), float(reference[index]))
-        return largest, index
 
 
 class Judge:
     """The running results of one check. Call `add_sample` for each sample, then `finish` and `verdict.conclude`.
 
     Set `known_to_fail` for a part of a model that has already failed: a gross error then needs no thorough envelope.
+    Set `shares_runtime` for a check that runs where the reference does, and so is not to blame for that runtime.
     """
 
-    def __init__(self, error_model: ErrorModel, known_to_fail: bool = False) -> None:
+    def __init__(
+        self,
+        error_model: ErrorModel,
+        widenings: Sequence[Widening] = (),
+        known_to_fail: bool = False,
+        shares_runtime: bool = False,
+    ) -> None:
         self.error_model = error_model
         self.samples = 0
+        self.screened_samples = 0
+        """The number of samples that passed against an estimate alone."""
         self.accuracy = Accuracy(error_model.rules.task)
         self.outputs: dict[str, OutputResult] = {}
         self.follows_graph = True
@@ -82,56 +55,99 @@ class Judge:
         self.worst: tuple[float, Sample] | None = None
         """The largest failing z, and the sample that had it."""
         self.exhibits: list[Exhibit] = []
+        self.refiner = Refiner(error_model, widenings)
+        self.last_allowances: Allowances = {}
+        """What the last sample that got its own envelope was judged by."""
         self._known_to_fail = known_to_fail
+        self._shares_runtime = shares_runtime
         self._rechecks: list[tuple[float, Case, Tensors]] = []
         """The worst of the samples that passed screening, each with its z and its outputs, for `finish`."""
+        self._group = Group()
 
     @property
     def failed(self) -> list[str]:
         """The names of the outputs that have failed on any sample."""
         return [name for name, result in self.outputs.items() if result.failed_samples]
 
+    @property
+    def overflows(self) -> tuple[str, ...]:
+        """A description of each node of the check's graph that has overflowed."""
+        return self.error_model.stats.overflows
+
+    @property
+    def overflow_fails(self) -> bool:
+        """Whether those fail the check. A model must fit its precision, even if its backend uses a wider one."""
+        return bool(self.overflows) and self.error_model.precision in LOW_PRECISIONS
+
+    @property
+    def overflowed_on(self) -> Sample | None:
+        return self.error_model.stats.overflowed_on
+
+    @property
+    def accident(self) -> str | None:
+        """Why the check was judged more coarsely than it should have been."""
+        return self.error_model.stats.accident
+
+    def connections(self) -> list[object]:
+        """List the objects that it uses which hold workers, and so cannot be saved with it."""
+        return [self.error_model, *self.refiner.widenings]
+
+    def notes(self) -> list[str]:
+        """Say what a subclass has found beyond the outputs' results."""
+        return []
+
     def add_sample(self, case: Case, outputs: Tensors) -> None:
         """Judge the check's outputs on one sample."""
         self.samples += 1
-        outputs = in_order_of(case.reference, outputs, self.error_model.rules.any_order)
+        outputs = in_order_of(case.reference, outputs, self.error_model.rules.row_axes)
+        for name, reference in case.reference.items():
+            self.outputs.setdefault(name, OutputResult(reference.shape, reference.dtype.name))
+        if comparable := self._check_forms(case, outputs):
+            estimate = self.refiner.estimate(case)
+            if estimate is None:
+                self._judge_by_envelope(case, comparable)
+            else:
+                self._screen(case, comparable, estimate)
+            self._look_for_overflow(case)
+        outputs = self._without_shared_faults(case, outputs)
         self.accuracy.add(case.sample, case.reference, outputs)
         self._add_differences(case, outputs)
-        comparable = self._check_shapes(case, outputs)
-        if not comparable:
-            return
-        estimate = self.error_model.estimate(case)
-        if estimate is None:
-            self._judge_by_envelope(case, comparable)
-        else:
-            self._screen(case, comparable, estimate)
 
     def may_be_wrong(self, case: Case, outputs: Tensors) -> bool:
         """Return True if the outputs may be wrong, as far as can be told without computing an envelope."""
-        estimate = self.error_model.estimate(case)
+        estimate = self.refiner.estimate(case)
         if estimate is None and self.error_model.stats.tolerances_only:
             estimate = self.error_model.measure(case, thorough=True)
         if estimate is None:
             return True
         if any(shape_mismatch(outputs.get(name), reference) for name, reference in case.reference.items()):
             return True
-        scores = _largest_z(case, {name: outputs[name] for name in case.reference}, estimate)
+        scores = _scores(case, {name: outputs[name] for name in case.reference}, estimate)
         return max(scores.values()) > _SCREENING_LIMIT
 
     def finish(self) -> None:
-        """Judge the worst of the samples that passed screening again, by their own envelopes."""
+        """Judge the worst of the samples that passed screening by their own envelopes, and the last ones together."""
         for _, case, outputs in self._rechecks:
+            self.screened_samples -= 1
             self._judge_by_envelope(case, outputs)
         self._rechecks = []
+        self._judge_group()
+
+    def _look_for_overflow(self, case: Case) -> None:
+        if not self.error_model.stats.tolerances_only:
+            self.error_model.look_for_overflow(case)
+
+    def _after_envelope(self, case: Case, outputs: Tensors, allowances: Allowances) -> None:
+        """Take a further look at a sample that has had its own envelope."""
 
     def _add_differences(self, case: Case, outputs: Tensors) -> None:
         for name, reference in case.reference.items():
-            result = self.outputs.setdefault(name, OutputResult(reference.shape, reference.dtype.name))
+            result = self.outputs[name]
             got = outputs.get(name)
             if got is not None and got.shape == reference.shape:
                 result.differences = Differences.of(got, reference) + (result.differences or Differences())
 
-    def _check_shapes(self, case: Case, outputs: Tensors) -> Tensors:
+    def _check_forms(self, case: Case, outputs: Tensors) -> Tensors:
         """Fail each output that is missing or has the wrong shape or dtype. Return those whose values can be judged."""
         resized_by_a_tie: set[str] = set()
         if not any(result.shape_mismatch for result in self.outputs.values()):
@@ -143,9 +159,9 @@ class Judge:
             if name in resized_by_a_tie and outputs[name].dtype == reference.dtype:
                 result.resized_samples += 1
             elif mismatch := shape_mismatch(got, reference):
-                result.shape_mismatch = result.shape_mismatch or mismatch
-                result.failed_samples += 1
-                result.z = math.inf
+                could_match = result.only_dtype_differs or not result.failed_samples
+                result.only_dtype_differs = could_match and self._has_right_values(case, name, got)
+                result.fail_for_its_form(mismatch)
                 if got is None or shape_mismatch(case.graph_output(name), got):
                     self.follows_graph = False
                 self._update_worst(math.inf, case)
@@ -153,15 +169,35 @@ class Judge:
                 comparable[name] = outputs[name]
         return comparable
 
+    def _has_right_values(self, case: Case, name: str, got: Array | None) -> bool:
+        if got is None or got.shape != case.reference[name].shape:
+            return False
+        estimate = self.refiner.estimate(case)
+        if estimate is not None and estimate[name].worst(got, case.reference[name]) <= _SCREENING_LIMIT:
+            return True
+        allowances = (self.error_model.measure(case, thorough)[name] for thorough in (False, True))
+        return any(allowance.overall(got, case.reference[name]) <= LIMIT for allowance in allowances)
+
+    def _without_shared_faults(self, case: Case, outputs: Tensors) -> Tensors:
+        """Replace the outputs in which the check only repeats a fault of the reference's runtime."""
+        if not self._shares_runtime:
+            return outputs
+        repeated = [name for name in case.overruled if name in outputs]
+        return outputs | {
+            name: case.reference[name] for name in repeated if matches_roughly(outputs[name], case.overruled[name])
+        }
+
     def _screen(self, case: Case, outputs: Tensors, estimate: Allowances) -> None:
         """Judge a sample by estimated allowances, and compute its own envelope only if the result is unclear."""
-        scores = _largest_z(case, outputs, estimate)
+        scores = _scores(case, outputs, estimate)
         suspects = [name for name, z in scores.items() if z > _SCREENING_LIMIT]
         if not suspects:
+            self.screened_samples += 1
             self._keep_for_recheck(max(scores.values()), case, outputs)
         elif self._is_certain_failure(scores, suspects):
             for name in suspects:
                 self.outputs[name].failed_samples += 1
+                self._compare_with_graph(case, name, outputs[name], estimate[name], GROSS)
         else:
             self._judge_by_envelope(case, outputs)
 
@@ -172,29 +208,68 @@ class Judge:
             del self._rechecks[_MAX_RECHECKS:]
 
     def _judge_by_envelope(self, case: Case, outputs: Tensors) -> None:
-        """Judge a sample by its own quick envelope, or by the thorough one if it exceeds that."""
-        allowances = self.error_model.measure(case)
-        scores = _largest_z(case, outputs, allowances)
-        suspects = [name for name, z in scores.items() if z > LIMIT]
-        if suspects and not self._is_certain_failure(scores, suspects):
-            allowances = self.error_model.measure(case, thorough=True)
+        self.error_model.measure(case)  # This may correct the reference.
+        outputs = self._without_shared_faults(case, outputs)
+        allowances = self._settled_allowances(case, outputs)
+        self.last_allowances = allowances
         worst_elements = {}
         for name, got in outputs.items():
-            worst_elements[name] = self.outputs[name].record(case, got, case.reference[name], allowances[name])
-        worst_output = max(worst_elements, key=lambda name: worst_elements[name])
-        z, index = worst_elements[worst_output]
-        self._update_exhibits(case, outputs, worst_output, z, index)
-        if z > LIMIT:
-            self._update_worst(z, case)
-        for name in suspects:
-            if not _matches_graph(outputs[name], case.graph_output(name), allowances[name]):
-                self.follows_graph = False
+            result = self.outputs[name]
+            if doubt := self._doubt(case, name, got, allowances[name]):
+                result.doubt = result.doubt or f"in sample {case.sample.name}, {doubt}"
+            if not doubt or allowances[name].overall(got, case.reference[name]) <= LIMIT:
+                worst_elements[name] = result.record(case, got, case.reference[name], allowances[name])
+        if worst_elements:
+            worst_output = max(worst_elements, key=lambda name: worst_elements[name])
+            z, index = worst_elements[worst_output]
+            self.exhibits = with_exhibit(self.exhibits, case, outputs, worst_output, z, index)
+            if z > LIMIT:
+                self._update_worst(z, case)
+        for name, (z, _) in worst_elements.items():
+            if z > LIMIT:
+                self._compare_with_graph(case, name, outputs[name], allowances[name], LIMIT)
+        self._after_envelope(case, outputs, allowances)
+        self._group.add(case, outputs, allowances)
+        if self._group.is_full:
+            self._judge_group()
 
-    def _update_exhibits(self, case: Case, outputs: Tensors, name: str, z: float, index: tuple[int, ...]) -> None:
-        """Add an exhibit of this sample if it is among the worst so far."""
-        if z and (len(self.exhibits) < _MAX_EXHIBITS or z > (self.exhibits[-1].z or 0)):
-            exhibits = [*self.exhibits, exhibit_of(case, outputs, name, z, index)]
-            self.exhibits = sorted(exhibits, key=lambda exhibit: -(exhibit.z or 0))[:_MAX_EXHIBITS]
+    def _settled_allowances(self, case: Case, outputs: Tensors) -> Allowances:
+        def find_suspects(allowances: list[Allowances]) -> list[str]:
+            scores = _scores(case, outputs, allowances[0])
+            suspects = [name for name, z in scores.items() if z > LIMIT]
+            return [] if self._is_certain_failure(scores, suspects) else suspects
+
+        return self.refiner.settle([(case, outputs)], find_suspects, self.failed)[0]
+
+    def _doubt(self, case: Case, name: str, got: Array, allowance: Allowance) -> str | None:
+        """Say why an output's difference from the reference proves nothing either way."""
+        reference = case.reference[name]
+        z = allowance.overall(got, reference)
+        if z <= LIMIT:
+            return unjudged_difference(got, reference, allowance)
+        if name in case.disputed and matches_roughly(got, case.disputed[name], self.error_model.precision):
+            return "it matches the graph in float64 and not the reference, and no third runtime tells which is right"
+        if self.accident and allowance.rule == "scale-relative" and z <= GROSS:
+            return "it is beyond the scale-relative default, which is too coarse to fail it"
+        return None
+
+    def _judge_group(self) -> None:
+        group, self._group = self._group, Group()
+        for name, excess in group.failures(self.refiner, self.failed).items():
+            z = LIMIT * excess.ratio
+            self.outputs[name].fail_as_a_whole(z, str(excess), len(group.trials))
+            self._update_worst(z, group.trials[0][0])
+            # One sample cannot show so small a fault, so only the very same outputs count as the graph's.
+            for (case, outputs), allowances in zip(group.trials, group.allowances, strict=True):
+                if name in outputs:
+                    self._compare_with_graph(case, name, outputs[name], allowances[name], limit=0.0)
+
+    def _compare_with_graph(self, case: Case, name: str, got: Array, allowance: Allowance, limit: float) -> None:
+        """Find out whether a failing output is that of the `graph` check, up to a z of `limit`."""
+        graph_output = case.graph_output(name)
+        is_comparable = not shape_mismatch(graph_output, got) and name not in case.overruled
+        if graph_output is None or not is_comparable or allowance.overall(got, graph_output) > limit:
+            self.follows_graph = False
 
     def _update_worst(self, z: float, case: Case) -> None:
         if self.worst is None or z > self.worst[0]:
@@ -209,23 +284,5 @@ class Judge:
         return has_failed and all(scores[name] > GROSS for name in suspects)
 
 
-def _largest_z(case: Case, outputs: Tensors, allowances: Allowances) -> dict[str, float]:
-    return {name: allowances[name].worst(got, case.reference[name]) for name, got in outputs.items()}
-
-
-def _matches_graph(got: Array, graph_output: Array | None, allowance: Allowance) -> bool:
-    """Return True if an output would pass with the `graph` check's output as its reference."""
-    if graph_output is None or shape_mismatch(graph_output, got):
-        return False
-    return allowance.worst(got, graph_output) <= LIMIT
-
-
-def shape_mismatch(got: Array | None, reference: Array) -> str:
-    """Say that an output is missing, or how its shape or dtype differs from the reference's. Return "" if it fits."""
-    if got is None:
-        return "is missing"
-    if got.shape != reference.shape:
-        return f"has shape {show_shape(got.shape)} where the reference has {show_shape(reference.shape)}"
-    if got.dtype != reference.dtype:
-        return f"is {got.dtype} where the reference is {reference.dtype}"
-    return ""
+def _scores(case: Case, outputs: Tensors, allowances: Allowances) -> dict[str, float]:
+    return {name: allowances[name].overall(got, case.reference[name]) for name, got in outputs.items()}

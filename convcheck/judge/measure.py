@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from convcheck.judge.allowance import distance
+from convcheck.envelopes.allowance import distance
 from convcheck.tensors import Array, is_float
 
 

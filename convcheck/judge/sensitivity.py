@@ -1,10 +1,46 @@
-"""Sensitivity: whether a check could have failed at all."""
+"""Sensitivity: whether a check could have failed at all, as a whole or in a row of an output."""
 
 import numpy as np
 
-from convcheck.judge.allowance import LIMIT
+from convcheck.envelopes.allowance import LIMIT, Allowance, difference, finite_size
 from convcheck.judge.case import Allowances, Case
 from convcheck.tensors import Array, digest_of_tensors
+
+_MIN_ROW_LENGTH = 4
+_FAINTEST_ROW = 0.25
+# As shares of the signal: the allowed error from which a row is not judged, and the error from which it disagrees.
+# The statistics of a coarse output see much further than its envelope does.
+_BLIND_FROM = {"fine": 0.5, "coarse": 1.0}
+_DISAGREES_FROM = {"fine": 0.01, "coarse": 0.5}
+
+
+def row_rms(values: Array) -> Array:
+    """Compute the RMS of each row along the last axis, or of the whole array if its rows are too short for that."""
+    has_rows = values.ndim > 0 and values.shape[-1] >= _MIN_ROW_LENGTH
+    with np.errstate(over="ignore"):
+        return np.asarray(np.sqrt(np.square(values).mean(-1 if has_rows else None, keepdims=True)))
+
+
+def unjudged_difference(got: Array, reference: Array, allowance: Allowance) -> str | None:
+    """Say where an output disagrees with the reference, and passes only as its envelope is as wide as the signal."""
+    if allowance.rule != "envelope" or allowance.is_chosen or not reference.size:
+        return None
+    signal = row_rms(finite_size(reference))
+    if not signal.any():
+        return None
+    kind = "coarse" if allowance.is_coarse else "fine"
+    width = LIMIT * row_rms(allowance.unit) / _BLIND_FROM[kind]
+    # Noise in a row of zeros is measured against the other rows.
+    clear_rows = signal[width < signal]
+    signal = np.maximum(signal, _FAINTEST_ROW * np.median(clear_rows if clear_rows.size else signal[signal > 0]))
+    is_blind = width >= signal
+    error = row_rms(difference(got, reference)) / signal
+    unjudged = is_blind & (error > _DISAGREES_FROM[kind])
+    if not unjudged.any():
+        return None
+    place = "it" if unjudged.all() else f"{unjudged.sum():,} of its {unjudged.size:,} rows"
+    differs = "differs" if unjudged.all() or unjudged.sum() == 1 else "differ"
+    return f"{place} {differs} by up to {error[unjudged].max():.0%}, but rounding alone could do that"
 
 
 class Sensitivity:

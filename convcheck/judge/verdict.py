@@ -4,14 +4,12 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from convcheck.envelopes.allowance import LIMIT
 from convcheck.errors import CheckStopped, Status, counted, listing
-from convcheck.graph.narrowing import LOW_PRECISIONS
-from convcheck.judge.allowance import LIMIT
-from convcheck.judge.judge import Judge, OutputResult
-from convcheck.results import GRAPH_CHECK, Check, Output
-
-_MAX_NAMED = 3
-"""The most outputs or nodes that one message names."""
+from convcheck.judge.judge import Judge
+from convcheck.judge.notes import MAX_NAMED, failure_notes, judging_notes
+from convcheck.judge.outputs import OutputResult
+from convcheck.results import Check, Output
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,10 @@ class CheckContext:
     """The reason why the check is inconclusive even if its outputs match."""
     nondeterministic: tuple[str, ...] = ()
     """The outputs in which two runs of the reference on one sample differ."""
+    resizing: tuple[str, ...] = ()
+    """Those of them whose shapes may differ too."""
+    unshared_draws: bool = False
+    """Whether the source has random operators, and the check has not used the same draws."""
 
 
 def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
@@ -34,14 +36,15 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
     A mismatch takes precedence over a later crash, and only a check that ran to its end can pass.
     """
     stopped = context.stopped
-    failed = [
-        name for name in judge.failed if name not in context.nondeterministic or judge.outputs[name].shape_mismatch
-    ]
+    failed = [name for name in judge.failed if _is_at_fault(name, judge.outputs[name], context)]
     faults = [*_whole_check_faults(judge, context), *_output_faults(judge, failed), *judge.accuracy.faults()]
     why_inconclusive = _why_inconclusive(judge, context)
-    notes = _failure_notes(blank.name, judge, stopped) if failed else []
+    doubt = next(
+        (f"output '{name}' {_doubt_of(result)}" for name, result in judge.outputs.items() if result.doubt), None
+    )
+    notes = failure_notes(blank.name, judge, stopped) if failed else []
     notes += blank.notes
-    notes += _judging_notes(judge)
+    notes += judging_notes(judge)
 
     status: Status
     if faults:
@@ -52,27 +55,28 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
         message = str(stopped)
         if judge.samples:
             notes.append(f"the check matched on {counted(judge.samples, 'sample')} before it stopped")
-    elif why_inconclusive:
+    elif why_inconclusive or doubt:
         status = "inconclusive"
-        message = why_inconclusive
+        message = why_inconclusive or str(doubt)
     else:
         status = "pass"
         message = f"matches the reference on {counted(judge.samples, 'sample')}"
         if weakness := judge.error_model.stats.sensitivity.weakness():
             notes.append(f"under the given tolerance, {weakness}")
 
-    # An output that matched shares the check's status, unless the check failed because of other outputs. It then
-    # passes only if the check could have passed without those.
+    # An output that matched shares the check's status, unless that is because of other outputs. It then passes only
+    # if the check could have passed without those.
     status_if_matched: Status
-    if not failed:
+    if not failed and (status != "inconclusive" or not doubt):
         status_if_matched = status
     elif stopped or why_inconclusive:
         status_if_matched = "inconclusive"
     else:
         status_if_matched = "pass"
+    statuses: dict[str, Status] = {name: "inconclusive" for name, result in judge.outputs.items() if result.doubt}
+    statuses |= dict.fromkeys(failed, "fail")
     outputs = tuple(
-        _report_output(name, judge, "fail" if name in failed else status_if_matched, blank.simulated)
-        for name in judge.outputs
+        _report_output(name, judge, statuses.get(name, status_if_matched), blank.simulated) for name in judge.outputs
     )
     return dataclasses.replace(
         blank,
@@ -87,6 +91,17 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
     )
 
 
+def _is_at_fault(name: str, result: OutputResult, context: CheckContext) -> bool:
+    """Tell whether an output that differs is the check's fault, and not that of a reference which nothing can match."""
+    if name in context.resizing:
+        return bool(result.shape_mismatch) and not result.shape_mismatch.startswith("has shape")
+    return bool(result.shape_mismatch) or not (name in context.nondeterministic or context.unshared_draws)
+
+
+def _doubt_of(result: OutputResult) -> str:
+    return f"could not be judged: {result.doubt}"
+
+
 def _why_inconclusive(judge: Judge, context: CheckContext) -> str | None:
     """Say why matching outputs would not make the check pass, or return None if they would."""
     if context.nondeterministic:
@@ -95,6 +110,13 @@ def _why_inconclusive(judge: Judge, context: CheckContext) -> str | None:
             f"the reference differs between two runs on one sample, in {names}, so nothing can "
             "match it. Remove the randomness or state from the model, or make its noise an input"
         )
+    if context.unshared_draws and judge.failed:
+        return (
+            "the model is random, and this check draws its own noise, so the two cannot match. "
+            "Give the port as a torch module or an ONNX file, or make the noise an input"
+        )
+    if judge.accident:
+        return f"it could not be judged in full: {judge.accident}. Run it again with enough RAM, time and TMPDIR space"
     if context.proves_nothing:
         return context.proves_nothing
     if not judge.samples:
@@ -110,24 +132,24 @@ def _whole_check_faults(judge: Judge, context: CheckContext) -> list[str]:
     if context.fault:
         return [context.fault]
     precision = judge.error_model.precision
-    overflows = judge.error_model.stats.overflows
-    # The model must fit the precision that was asked for, even if this backend happens to compute in a wider type.
-    if judge.samples and precision in LOW_PRECISIONS and overflows:
-        return [f"overflow in {precision}: {listing(overflows, _MAX_NAMED)}, beyond the range of {precision}"]
+    if judge.samples and judge.overflow_fails:
+        return [f"overflow in {precision}: {listing(judge.overflows, MAX_NAMED)}, beyond the range of {precision}"]
     return []
 
 
 def _output_faults(judge: Judge, failed: list[str]) -> list[str]:
     faults = []
-    for name in failed[:_MAX_NAMED]:
+    for name in failed[:MAX_NAMED]:
         faults.append(f"output '{name}' {_describe_failure(judge.outputs[name], judge.samples)}")
-    if len(failed) > _MAX_NAMED:
-        faults.append(f"and {counted(len(failed) - _MAX_NAMED, 'more output')}")
+    if len(failed) > MAX_NAMED:
+        faults.append(f"and {counted(len(failed) - MAX_NAMED, 'more output')}")
     return faults
 
 
 def _describe_failure(result: OutputResult, samples: int) -> str:
     """Say how an output failed, as a phrase that follows its name."""
+    if result.only_dtype_differs:
+        return f"{result.shape_mismatch}: the values match, and only the type differs"
     if result.shape_mismatch:
         return result.shape_mismatch
     assert result.differences is not None
@@ -139,46 +161,9 @@ def _describe_failure(result: OutputResult, samples: int) -> str:
         return f"{differs}, but must match exactly"
     if "tolerance" in result.rules:
         return f"{differs}, beyond the tolerance"
+    if result.cause:
+        return f"{differs}: {result.cause}"
     return f"{differs}: z = {result.z:.3g}, and {LIMIT:g} is the limit"
-
-
-def _failure_notes(check_name: str, judge: Judge, stopped: CheckStopped | None) -> list[str]:
-    """Write the notes for a check whose outputs failed: the likely causes, and whether it also stopped early."""
-    notes = []
-    if judge.follows_graph and check_name != GRAPH_CHECK:
-        notes.append("this check agrees with the graph, so it only inherits a wrong translation")
-    overflows = judge.error_model.stats.overflows
-    if overflows and judge.error_model.precision not in LOW_PRECISIONS:
-        notes.append(f"overflow is a likely cause: {listing(overflows, _MAX_NAMED)}, beyond the range of its type")
-    if stopped is not None:
-        notes.append(f"after {counted(judge.samples, 'sample')}, the check stopped ({stopped.status}): {stopped}")
-    return notes
-
-
-def _judging_notes(judge: Judge) -> list[str]:
-    """Write the notes on how the outputs were judged: fallbacks, resolution, ties and unusable labels."""
-    if not judge.samples:
-        return []
-    stats = judge.error_model.stats
-    precision = judge.error_model.precision
-    notes = []
-    outputs_by_reason: dict[str, list[str]] = {}
-    for name, reason in stats.fallbacks.items():
-        outputs_by_reason.setdefault(reason, []).append(f"'{name}'")
-    for reason, names in outputs_by_reason.items():
-        notes.append(f"no envelope for {listing(names)}, so the scale-relative default applies: {reason}")
-    if precision in LOW_PRECISIONS and stats.resolutions:
-        percent = 100 * max(stats.resolutions.values())
-        notes.append(f"resolution in {precision}: a typical element could be {percent:.3g}% off and still pass")
-    ties = [f"{counted(result.ties, 'element')} of '{name}'" for name, result in judge.outputs.items() if result.ties]
-    if ties:
-        notes.append(f"ties within the envelope were accepted: {listing(ties)}")
-    resized_samples = max((result.resized_samples for result in judge.outputs.values()), default=0)
-    if resized_samples:
-        notes.append(f"in {counted(resized_samples, 'sample')}, a tie at a threshold changed the number of rows")
-    if judge.accuracy.note:
-        notes.append(judge.accuracy.note)
-    return notes
 
 
 def _report_output(name: str, judge: Judge, status: Status, simulated: bool) -> Output:
@@ -186,6 +171,8 @@ def _report_output(name: str, judge: Judge, status: Status, simulated: bool) -> 
     result = judge.outputs[name]
     stats = judge.error_model.stats
     message = _describe_failure(result, judge.samples) if result.failed_samples else ""
+    if result.doubt and not message:
+        message = _doubt_of(result)
     if status == "pass" and name not in stats.sensitivity.rejects_zeros:
         message = "all zeros would have passed for this output"
     output = Output(
@@ -197,7 +184,7 @@ def _report_output(name: str, judge: Judge, status: Status, simulated: bool) -> 
         result.dtype,
         z=None if "tolerance" in result.rules or result.shape_mismatch else result.z,
         rule="scale-relative" if "scale-relative" in result.rules else min(result.rules, default=""),
-        resolution=stats.resolutions.get(name),
+        resolution=result.resolution,
         failed_samples=result.failed_samples,
         worst=result.worst,
     )

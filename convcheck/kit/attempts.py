@@ -1,6 +1,6 @@
 """Running one operator test case on one backend, and classifying the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -10,9 +10,9 @@ from convcheck.build.backends import make_backend, precision_of
 from convcheck.build.prepare import build
 from convcheck.build.spec import parse_spec
 from convcheck.data.sample import Sample
+from convcheck.envelopes.envelope import Envelope, EnvelopeMaker, EnvelopeRequest, NoEnvelope
 from convcheck.errors import Unsupported, brief
 from convcheck.judge.case import Case
-from convcheck.judge.envelope import Envelope, EnvelopeMaker
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
@@ -67,11 +67,11 @@ def _is_within_tolerance(case: NodeCase, outputs: Tensors) -> bool:
 
 
 def _judge_by_envelope(case: NodeCase, outputs: Tensors) -> Check:
-    def make_envelope(inputs: Tensors, thorough: bool, any_order: Sequence[str]) -> Envelope | str:
+    def make_envelope(inputs: Tensors, request: EnvelopeRequest) -> Envelope | NoEnvelope:
         try:
-            return EnvelopeMaker(registry.role("envelope"), case.graph()).make(inputs, thorough, any_order)
+            return EnvelopeMaker(registry.role("envelope"), case.graph()).make(inputs, request)
         except Exception as error:
-            return brief(error)
+            return NoEnvelope(brief(error))
 
     judge = Judge(ErrorModel(make_envelope, Rules()))
     judge.add_sample(Case(Sample(case.inputs, case.name), case.expected), outputs)

@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from convcheck.build.backends import precision_of
 from convcheck.build.spec import Spec
+from convcheck.envelopes.allowance import finite_size
 from convcheck.errors import Status, listing
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Node, Value, constant, name_of, reads
 from convcheck.graph.narrowing import HALVES, is_narrowed
 from convcheck.graph.origin import Origin, describe
-from convcheck.judge.allowance import finite_size
 from convcheck.locate.outcome import Outcome, culprit_of
 from convcheck.locate.parts import Part, results_of
 from convcheck.locate.runner import Finding, SubgraphRunner

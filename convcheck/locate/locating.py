@@ -45,7 +45,7 @@ def _subject(run: Run, candidate: Candidate, check: Check, options: LocateOption
     if not needs_search and not has_details:
         return None
     judge = run.judges[candidate]
-    has_overflowed = check.status == "fail" and judge.error_model.stats.overflowed_on is not None
+    has_overflowed = check.status == "fail" and judge.overflowed_on is not None
     inherits_fault = judge.follows_graph and judge.worst is not None and not has_overflowed
     return Subject(check, sample or run.model.first, needs_search, inherits_fault)
 
@@ -59,8 +59,8 @@ def _failing_sample(run: Run, candidate: Candidate, check: Check, options: Locat
     judge = run.judges[candidate]
     if judge.worst is not None:
         return judge.worst[1]
-    if judge.error_model.stats.overflowed_on is not None:
-        return judge.error_model.stats.overflowed_on
+    if judge.overflowed_on is not None:
+        return judge.overflowed_on
     if candidate.history.info.fault:
         return run.model.first
     if isinstance(candidate.stopped, Failed) and not candidate.stopped.regions:  # Regions already say where.

@@ -9,9 +9,9 @@ import numpy as np
 from convcheck.build.backends import GRAPH_SPEC
 from convcheck.build.spec import Spec
 from convcheck.codegen.spelling import literal, remark
+from convcheck.envelopes.allowance import LIMIT, by_scale
 from convcheck.graph import storage
 from convcheck.graph.model import input_specs
-from convcheck.judge.allowance import LIMIT, by_scale
 from convcheck.locate.outcome import Files
 from convcheck.locate.parts import Part
 from convcheck.locate.runner import Finding

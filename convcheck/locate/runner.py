@@ -17,18 +17,19 @@ from convcheck.build.spec import Spec
 from convcheck.data.sample import Sample
 from convcheck.engine.candidate import judged_precision
 from convcheck.engine.envelopes import Envelopes
+from convcheck.envelopes.allowance import LIMIT
 from convcheck.errors import CheckStopped, Status
 from convcheck.graph import storage
 from convcheck.graph.model import Node
-from convcheck.graph.narrowing import LOW_PRECISIONS, Precision
+from convcheck.graph.narrowing import Precision
 from convcheck.graph.plan import Plan
-from convcheck.judge.allowance import LIMIT
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.judge.verdict import CheckContext, conclude
+from convcheck.judge.widening import Rerun, widenings_for
 from convcheck.locate.parts import Cutter, Part, Values, of_part, results_of, side_by_side
 from convcheck.results import Check
 from convcheck.sources.tensor_store import TensorStore
@@ -144,7 +145,14 @@ class SubgraphRunner:
             got, info = self.run(spec, request, part.inputs)
         except CheckStopped as error:
             return Finding(error.status, str(error))
-        return self.judge(request.path, part.inputs, part.expected, got, precision_of(spec), plan, info, rules)
+
+        def rerun(inputs: Tensors, _: Tensors) -> Tensors | None:
+            try:
+                return self.run(spec, request, inputs)[0]
+            except CheckStopped:
+                return None
+
+        return self.judge(request.path, part.inputs, part.expected, got, precision_of(spec), plan, info, rules, rerun)
 
     def probe_each(
         self, spec: Spec, cutter: Cutter, nodes: Sequence[Node], values: Values, plan: Plan | None
@@ -169,13 +177,15 @@ class SubgraphRunner:
         plan: Plan | None = None,
         info: BuildInfo | None = None,
         rules: Rules | None = None,
+        rerun: Rerun | None = None,
     ) -> Finding:
         """Judge a part's outputs by the envelope of `graph`, or by the scale-relative default if it has none."""
         precision = judged_precision(precision)
         info = info or BuildInfo()
         rules = dataclasses.replace(rules or Rules(), task=Task())  # A part has no labels to be accurate on.
+        rules = rules.for_model(None, inputs, expected)
         error_model = ErrorModel(functools.partial(self._envelopes.of_graph, graph, precision, plan), rules, precision)
-        judge = Judge(error_model, known_to_fail=True)
+        judge = Judge(error_model, widenings_for(error_model, rerun), known_to_fail=True)
         case = Case(Sample(inputs, ""), expected)
         judge.add_sample(case, got)
         verdict = conclude(Check("part", "inconclusive"), judge, CheckContext(fault=info.fault))
@@ -188,7 +198,7 @@ class SubgraphRunner:
                 for name, result in judge.outputs.items()
                 if result.differences is not None and not result.shape_mismatch
             },
-            allowances=error_model.measured(case),
+            allowances=judge.last_allowances,
             info=info,
         )
 
@@ -207,9 +217,8 @@ class SubgraphRunner:
 
 def _fault_apart_from_values(judge: Judge) -> str:
     """Describe a part's first overflow or wrong shape. Return "" if it has neither."""
-    overflows = judge.error_model.stats.overflows
-    if overflows and judge.error_model.precision in LOW_PRECISIONS:
-        return overflows[0]
+    if judge.overflow_fails:
+        return judge.overflows[0]
     for result in judge.outputs.values():
         if result.shape_mismatch:
             return f"its result {result.shape_mismatch}"

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from convcheck.cache import digest_of_files
-from convcheck.errors import ConvcheckError, Crashed, UsageError, brief
+from convcheck.errors import Crashed, UsageError, as_stop
 from convcheck.plugins import Description, Step
 from convcheck.sources.identify import ModelRef
 from convcheck.sources.loaded import Excerpt, Intermediates, LoadedSource
-from convcheck.tensors import Tensors, TensorSpec
+from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions
 from convcheck.user_code import split_reference
 from convcheck.workers.pool import WorkerPool
@@ -78,14 +78,26 @@ class SourceClient:
     def cache_key(self) -> object:
         """Describe all that the translation depends on. Return None if that includes code, which may read anything."""
         model = self._model
-        runs_code = model.is_live or model.options.trust_code or split_reference(str(model.given))
-        if runs_code or not self.description.self_contained:
+        if self._runs_code or not self.description.self_contained:
             return None
         digest = digest_of_files(self._files)
         if self._stamps() != self._stamps_at_load:  # The file has been saved again since it was loaded.
             return None
         name = model.given if isinstance(model.given, str) else ""
         return name, digest, dataclasses.replace(model.options, weights=None)
+
+    def identity(self) -> str:
+        """Describe the model's files, code and weights, all of which must be the same for a run to be resumed."""
+        return f"{self._stamps_at_load} {self.code_digest()} {self.fingerprint()}"
+
+    def code_digest(self) -> str:
+        """Hash the user's Python files that the model may have come from. Return "" for one that runs none."""
+        return self._call("reading its code", LoadedSource.code_digest) if self._runs_code else ""
+
+    @property
+    def _runs_code(self) -> bool:
+        model = self._model
+        return bool(model.is_live or model.options.trust_code or split_reference(str(model.given)))
 
     def fingerprint(self) -> str | None:
         return self._call("reading its weights", LoadedSource.fingerprint)
@@ -94,7 +106,17 @@ class SourceClient:
         return self._call("reading its layers", LoadedSource.guess_inputs)
 
     def run(self, inputs: Tensors) -> Tensors:
+        """Run the model. A complex output comes as pairs of real numbers."""
+        return as_real(self.run_unconverted(inputs))
+
+    def run_unconverted(self, inputs: Tensors) -> Tensors:
         return self._call("running", LoadedSource.run, inputs)
+
+    def has_drawn(self) -> bool:
+        return self._call("running", LoadedSource.has_drawn)
+
+    def second_opinion(self, inputs: Tensors) -> Tensors:
+        return self._call_exporter("running on another runtime", LoadedSource.second_opinion, inputs)
 
     def time(self, inputs: Tensors, options: TimingOptions) -> list[float]:
         return self._call("running", LoadedSource.time, inputs, options)
@@ -158,7 +180,8 @@ def _errors_as_crashes() -> Iterator[None]:
     """Report a live model's exceptions as a worker would."""
     try:
         yield
-    except ConvcheckError:
-        raise
     except Exception as error:
-        raise Crashed(brief(error)) from error
+        ours = as_stop(error)
+        if ours is error:
+            raise
+        raise ours from error

@@ -12,9 +12,9 @@ from convcheck.plugins import Description, Source, Step
 from convcheck.sources.callables import CallableSource
 from convcheck.sources.identify import ModelRef, find_frontend, is_live_model
 from convcheck.sources.tensor_store import TensorStore
-from convcheck.tensors import Tensors, TensorSpec
+from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions, timings
-from convcheck.user_code import call_user_code, load_object, split_reference
+from convcheck.user_code import call_user_code, digest_of_user_code, load_object, split_reference
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,15 @@ class LoadedSource:
     def run(self, inputs: Tensors) -> Tensors:
         return self._source.run(inputs)
 
+    def second_opinion(self, inputs: Tensors) -> Tensors:
+        return self._source.second_opinion(inputs)
+
+    def has_drawn(self) -> bool:
+        return self._source.has_drawn()
+
+    def code_digest(self) -> str:
+        return digest_of_user_code()
+
     def translate(self, inputs: Tensors, path: Path) -> None:
         storage.save(self._source.translate(inputs), path)
 
@@ -91,7 +100,7 @@ class LoadedSource:
             with contextlib.suppress(Unsupported):
                 storage.save(part.source.translate(part.inputs), path.with_suffix(".onnx"))
                 graph = path.with_suffix(".onnx")
-        return Excerpt(path, graph, part.inputs, part.source.run(part.inputs), part.code, part.runner)
+        return Excerpt(path, graph, part.inputs, as_real(part.source.run(part.inputs)), part.code, part.runner)
 
 
 def _load(model: ModelRef) -> Source:

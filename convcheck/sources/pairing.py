@@ -1,6 +1,7 @@
 """Pairing a port's inputs and outputs with the source's. Here `ours` is the source's name, and `theirs` the port's."""
 
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 
 from convcheck.errors import Crashed, Failed, UsageError, listing
 from convcheck.plugins import Description, Runner
-from convcheck.tensors import Array, Tensors, TensorSpec, show_shape
+from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape
 
 
 @dataclass(frozen=True)
@@ -52,21 +53,27 @@ class Pairing:
         results = self._first_run(runner, inputs) if self._inputs is None else runner(self.feed(inputs))
         if self._outputs is None:
             self._outputs = self.pair_outputs(results, reference)
+        return self.as_source(results, reference)
+
+    def as_source(self, results: Tensors, reference: Tensors) -> Tensors:
+        """Give the port's outputs, or arrays of their names and shapes, the names and the layout of the reference."""
+        assert self._outputs is not None
         return {
             ours: self._in_source_layout(results[theirs], reference[ours])
             for ours, theirs in self._outputs.items()
             if theirs in results and ours in reference
         }
 
-    def feed(self, inputs: Tensors) -> Tensors:
-        """Convert the source's inputs to the port's names, layout and types."""
+    def feed(self, inputs: Tensors, rounds: bool = True) -> Tensors:
+        """Convert the source's inputs to the port's names, layout and types. Without `rounds`, floats keep theirs."""
         assert self._inputs is not None
         converted = {}
         for name, spec in self._inputs.items():
             array = inputs[name]
             if self._layout is not None and name in self._transposed_inputs:
                 array = self._layout.to_port(array)
-            converted[spec.name] = self._cast(array, spec)
+            cast = self._cast(array, spec)
+            converted[spec.name] = array if not rounds and is_float(array.dtype) and is_float(cast.dtype) else cast
         return converted
 
     def pair_outputs(self, results: Tensors, reference: Tensors) -> dict[str, str]:
@@ -74,7 +81,9 @@ class Pairing:
 
         def fits(ours: str, theirs: str) -> bool:
             result = self._in_source_layout(results[theirs], reference[ours])
-            return (result.shape, result.dtype) == (reference[ours].shape, reference[ours].dtype)
+            expected = reference[ours]
+            is_halved = is_float(result.dtype) and is_float(expected.dtype) and result.dtype.itemsize == 2
+            return result.shape == expected.shape and (result.dtype == expected.dtype or is_halved)
 
         pairs = self._pair("output", list(reference), list(results), fits)
         if extra := [name for name in results if name not in pairs.values()]:
@@ -97,7 +106,7 @@ class Pairing:
         try:
             results = runner(self.feed(inputs))
         except Crashed as error:
-            results = self._retry_in_other_layouts(runner, inputs, error)
+            results = self._retry_in_its_type(runner, inputs) or self._retry_in_other_layouts(runner, inputs, error)
         if self._layout is not None:
             names = listing(f"'{name}'" for name in sorted(self._transposed_inputs))
             transposed = f"input {names} was" if len(self._transposed_inputs) == 1 else f"inputs {names} were"
@@ -105,6 +114,18 @@ class Pairing:
                 f"the port is {self._layout.name}, so {transposed} transposed, and any output in that layout too"
             )
         return results
+
+    def _retry_in_its_type(self, runner: Runner, inputs: Tensors) -> Tensors | None:
+        """Give a port that declares no input types those of its weights, as after `.half()`. None if it still fails."""
+        assert self._inputs is not None
+        dtype = self._port.float_dtype
+        untyped = [name for name, spec in self._inputs.items() if spec.dtype is None and is_float(inputs[name].dtype)]
+        if self._port.positional or all(inputs[name].dtype.name == dtype for name in untyped):
+            return None
+        self._inputs |= {name: dataclasses.replace(self._inputs[name], dtype=dtype) for name in untyped}
+        with contextlib.suppress(Crashed):
+            return runner(self.feed(inputs))
+        return None
 
     def _retry_in_other_layouts(self, runner: Runner, inputs: Tensors, error: Crashed) -> Tensors:
         """Find the layout of a port that declares no shapes by running it in each. Raise `error` if none runs."""

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from convcheck.data.sample import Dataset, Sample
+from convcheck.envelopes.allowance import LIMIT, by_scale, distance
 from convcheck.errors import CheckStopped, UsageError, listing
-from convcheck.judge.allowance import LIMIT, by_scale, distance
 from convcheck.plugins import Description
 from convcheck.sources.client import SourceClient
 from convcheck.sources.pairing import Pairing
-from convcheck.tensors import Tensors, specs_of
+from convcheck.tensors import Tensors, as_real, specs_of
 
 
 class Reference:
@@ -23,25 +23,52 @@ class Reference:
         self.notes: list[str] = []
         self.nondeterministic: tuple[str, ...] = ()
         """The outputs that differ between two runs by more than rounding."""
+        self.resized: set[str] = set()
+        """Those of them that differ in shape."""
+        self.can_be_wrong = source.description.is_graph and not self.is_stored
+        """Whether it comes from a mere runtime for the model's graph."""
         self._source = source
         self._model_names: dict[str, str] = {}
         """The model's name for each stored output."""
-        computed = self._run(first)
+        self._unstored: list[str] = []
+        """The outputs that the model itself must compute, as the data has only the others."""
+        computed = as_real(self._run(first))
         if first.expected is None:
-            self._check_determinism(computed, self._run(first))
+            self._check_determinism(computed, as_real(self._run(first)))
         else:
-            self._pair_with_stored(computed, first.expected, dataset, name_map)
+            self._pair_with_stored(computed, as_real(first.expected), dataset, name_map)
+        self.has_shared_draws = source.has_drawn()
+        if self.has_shared_draws:
+            self.notes.append(
+                "the model is random, so its random operators were replaced by draws that all sides share"
+            )
         self.first = computed if first.expected is None else self.outputs(first)
         """The expected outputs of the first sample."""
 
     def outputs(self, sample: Sample) -> Tensors:
+        """Get a sample's expected outputs. A complex one comes as pairs of real numbers."""
+        return as_real(self.unconverted_outputs(sample))
+
+    def unconverted_outputs(self, sample: Sample) -> Tensors:
         if sample.expected is None:
             return self._run(sample)
-        return {self._model_names.get(name, name): array for name, array in sample.expected.items()}
+        stored = {self._model_names.get(name, name): array for name, array in sample.expected.items()}
+        if not self._unstored:
+            return stored
+        # The model's own order stays, since a port's outputs may be paired by position.
+        return self._run(sample) | stored
+
+    def second_opinion(self, inputs: Tensors) -> Tensors | None:
+        """Run the model on another runtime. Return None if none can."""
+        try:
+            return self._source.second_opinion(inputs)
+        except CheckStopped:
+            self._source.restart_if_dead()
+            return None
 
     def _run(self, sample: Sample) -> Tensors:
         try:
-            outputs = self._source.run(sample.inputs)
+            outputs = self._source.run_unconverted(sample.inputs)
         except CheckStopped as error:
             shapes = " ".join(map(str, specs_of(sample.inputs)))
             raise UsageError(
@@ -56,6 +83,7 @@ class Reference:
         """Compare two runs of the source on one sample, and note any difference."""
         differs = "the reference differs between two runs on one sample"
         self.nondeterministic = tuple(_differing(first, second))
+        self.resized = {name for name in first if name in second and first[name].shape != second[name].shape}
         if self.nondeterministic:
             self.notes.append(f"{differs}, in {listing(map(repr, self.nondeterministic))}")
             return
@@ -75,8 +103,10 @@ class Reference:
         usable = {ours: theirs for ours, theirs in name_map.items() if theirs in stored}
         pairs = Pairing(str(dataset.stored_in), Description("", "", ()), usable).pair_outputs(stored, computed)
         self._model_names = {theirs: ours for ours, theirs in pairs.items()}
-        if unchecked := [name for name in computed if name not in pairs]:
-            self.notes.append(f"nothing is stored for {listing(map(repr, unchecked))}, which went unchecked")
+        self._unstored = [name for name in computed if name not in pairs]
+        if self._unstored:
+            names = listing(map(repr, self._unstored))
+            self.notes.append(f"nothing is stored for {names}, so there the model itself is the reference")
         fingerprint = self._source.fingerprint() if dataset.fingerprint else None
         differing = _differing({ours: stored[theirs] for ours, theirs in pairs.items()}, computed)
         if fingerprint not in (None, dataset.fingerprint):

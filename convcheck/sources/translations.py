@@ -1,5 +1,6 @@
 """The source's graph for each input shape. Each is made once, and kept as a file that workers map."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,7 @@ class Translations:
         self._scratch = scratch
         self._translations: list[Translation] = []
         self._exports: dict[object, Path] = {}
-        self._failures: dict[object, str] = {}
+        self._failures: dict[object, Unsupported] = {}
 
     def graph_for(self, inputs: Tensors) -> Translation:
         """Get a translation that takes these inputs. Raise `Unsupported` if the source cannot be translated."""
@@ -61,7 +62,7 @@ class Translations:
             else:
                 self._translations.append(translation)
                 return translation
-        raise Unsupported(self._failures[key])
+        raise copy.copy(self._failures[key])
 
     def try_graph_for(self, inputs: Tensors) -> Translation | None:
         """Get a translation that takes these inputs, or None if the source cannot be translated."""
@@ -81,7 +82,7 @@ class Translations:
             except CheckStopped as error:
                 self._record_failure(key, error)
         if key in self._failures:
-            raise Unsupported(self._failures[key])
+            raise copy.copy(self._failures[key])
         return self._exports[key]
 
     def _translate(self, inputs: Tensors, path: Path) -> Translation:
@@ -102,5 +103,6 @@ class Translations:
         return key_of(source_key, specs_of(inputs), path.name, libraries=self._source.description.libraries)
 
     def _record_failure(self, key: object, error: CheckStopped) -> None:
-        self._failures[key] = str(error) if isinstance(error, Unsupported) else f"the translation failed: {error}"
+        reason = str(error) if isinstance(error, Unsupported) else f"the translation failed: {error}"
+        self._failures[key] = Unsupported(reason).as_accident(error.is_accident)
         self._source.restart_if_dead()

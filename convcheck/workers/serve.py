@@ -12,7 +12,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from convcheck.errors import ConvcheckError, Crashed, brief
+from convcheck.errors import as_stop
 
 _PR_SET_PDEATHSIG = 1
 
@@ -34,7 +34,7 @@ def serve(connection: Connection, name: str) -> None:
             connection.send((True, result))
         except Exception as error:
             print(f"--- {name} ---\n{traceback.format_exc()}", file=sys.stderr)
-            connection.send((False, error if isinstance(error, ConvcheckError) else Crashed(brief(error))))
+            connection.send((False, as_stop(error)))
 
 
 def _die_with_parent(parent: int) -> None:

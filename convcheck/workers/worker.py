@@ -73,9 +73,9 @@ class WorkerProcess:
                 raise Crashed(
                     f"timed out after {timeout.seconds:g} s while {timeout.activity}; "
                     "if it is only slow, raise --timeout"
-                ) from None
+                ).as_accident() from None
             cause = self._kill_reason or _describe_exit(self._process.returncode)
-            raise Crashed(f"{cause} while {timeout.activity}") from None
+            raise Crashed(f"{cause} while {timeout.activity}").as_accident() from None
         finally:
             self.deadline = None
         if not succeeded:

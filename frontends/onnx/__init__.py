@@ -1,4 +1,4 @@
-"""The ONNX frontend. ONNX Runtime, with its optimizations off, computes the reference."""
+"""The ONNX frontend. ONNX Runtime computes a reference with its optimizations off, and runs a port with them on."""
 
 from pathlib import Path
 
@@ -27,9 +27,9 @@ class OnnxFrontend:
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         if isinstance(model, Path):
-            return OnnxSource(read_file(model), model, example)
+            return OnnxSource(read_file(model), model, options, example)
         if isinstance(model, onnx.ModelProto):
             # The proto is copied, because onnx-ir renames the tensors of the message that it wraps.
             model = ir.serde.deserialize_model(onnx.ModelProto.FromString(model.SerializeToString()))
         assert isinstance(model, ir.Model)
-        return OnnxSource(model, None, example)
+        return OnnxSource(model, None, options, example)

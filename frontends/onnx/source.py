@@ -5,19 +5,23 @@ from pathlib import Path
 
 from convcheck import evaluators
 from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
+from convcheck.graph import storage
 from convcheck.graph.decisions import exposing
+from convcheck.graph.draws import with_shared_draws
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, name_of, spec_of, varying_nodes
 from convcheck.graph.origin import Origin, origin_of
-from convcheck.plugins import Description, Intermediate, Source
+from convcheck.plugins import Description, Intermediate, LoadOptions, Source
 from convcheck.tensors import Tensors, leaf_paths, to_array
+
+from .legacy import with_channel_slopes
 
 
 class OnnxSource(Source):
-    def __init__(self, model: Graph, path: Path | None, example: object) -> None:
+    def __init__(self, model: Graph, path: Path | None, options: LoadOptions, example: object) -> None:
         label = path or "the ONNX model"
         try:
-            self._graph = finish(model, _origin)
+            self._graph = with_channel_slopes(finish(model, _origin))
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"{label} is not a valid graph ({brief(error)}). Export it again.") from error
         self._inputs = input_specs(self._graph)
@@ -28,7 +32,14 @@ class OnnxSource(Source):
         self._example = dict(zip((spec.name for spec in self._inputs), arrays, strict=False)) or None
         self._stand_in: str | None = None
         self._notes: tuple[str, ...] = ()
-        evaluator = evaluators.first()
+        self._fingerprinted = self._graph
+        self._has_drawn = False
+        if options.shares_draws:
+            self._graph, streams = with_shared_draws(self._graph)
+            self._has_drawn = bool(streams)
+        if self._has_drawn:
+            model, path = self._graph, None
+        evaluator = evaluators.runtime() if options.is_port else evaluators.first()
         try:
             self._build = evaluator.build(model) if path is None else evaluator.build_from_source(path, (), ())
         except Unsupported as refusal:
@@ -49,10 +60,12 @@ class OnnxSource(Source):
             stand_in=self._stand_in,
             notes=self._notes,
             libraries=("onnxruntime",),
+            is_graph=True,
+            can_share_draws=True,
         )
 
     def fingerprint(self) -> str:
-        return digest_of(self._graph)
+        return digest_of(self._fingerprinted)
 
     def intermediates(self, inputs: Tensors) -> Iterator[Intermediate]:
         origins = {}
@@ -66,6 +79,15 @@ class OnnxSource(Source):
 
     def run(self, inputs: Tensors) -> Tensors:
         return self._build.run(inputs)
+
+    def second_opinion(self, inputs: Tensors) -> Tensors:
+        from onnx.reference import ReferenceEvaluator  # It takes a second to import.
+
+        evaluator = ReferenceEvaluator(storage.to_proto(self._graph))
+        return dict(zip(evaluator.output_names, map(to_array, evaluator.run(None, inputs)), strict=True))
+
+    def has_drawn(self) -> bool:
+        return self._has_drawn
 
     def translate(self, inputs: Tensors) -> Graph:
         return self._graph

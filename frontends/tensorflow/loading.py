@@ -24,10 +24,10 @@ def from_file(path: Path, options: LoadOptions) -> Source:
     if form == "tflite":
         from .tflite import TFLiteSource
 
-        return TFLiteSource(path, options.signature)
+        return TFLiteSource(path, options.signature, options.is_port)
     if form in ("keras", "h5"):
         model = load_keras(path, form == "h5", options.trust_code)
-        return TensorFlowSource(calling.of_keras(model, None), f"Keras .{form} file", model)
+        return _from_keras(model, None, f"Keras .{form} file", options)
     if form == "saved model":
         folder = path if path.is_dir() else path.parent
         return _from_saved_model(_load_saved_model(folder, options), options.signature, path)
@@ -40,7 +40,7 @@ def from_live(model: Any, options: LoadOptions, example: object) -> Source:
     if options.weights is not None:
         raise UsageError("--weights is for torch models. Load the weights in the function that returns the model.")
     if private_keras.is_layer(model):
-        return TensorFlowSource(calling.of_keras(model, example), "Keras model", model)
+        return _from_keras(model, example, "Keras model", options)
     if getattr(model, "signatures", None):
         return _from_saved_model(model, options.signature, "the SavedModel")
     if not callable(model):
@@ -48,6 +48,14 @@ def from_live(model: Any, options: LoadOptions, example: object) -> Source:
     is_function = isinstance(model, tf.types.experimental.Callable)
     function = model if is_function else model.__call__
     return TensorFlowSource(calling.of_function(function, example), "tf.function", model)
+
+
+def _from_keras(model: Any, example: object, kind: str, options: LoadOptions) -> Source:
+    """A port that is set to `jit_compile` runs through XLA, as its `predict` does."""
+    convention = calling.of_keras(model, example)
+    uses_xla = options.is_port and getattr(model, "jit_compile", False) is True
+    compiled = tf.function(convention.call, jit_compile=True) if uses_xla else None
+    return TensorFlowSource(convention, kind, model, compiled=compiled)
 
 
 def _load_saved_model(folder: Path, options: LoadOptions) -> Any:

@@ -29,6 +29,8 @@ class TensorFlowSource(Source):
     notes: tuple[str, ...] = ()
     used_options: tuple[str, ...] = ()
     """The load options that apply to this form of model."""
+    compiled: Callable[[dict[str, Any]], Any] | None = None
+    """What `run` calls in place of the convention's plain function."""
 
     def describe(self) -> Description:
         return Description(
@@ -50,7 +52,8 @@ class TensorFlowSource(Source):
         return digest.hexdigest() if variables else None
 
     def run(self, inputs: Tensors) -> Tensors:
-        results = self.convention.call({name: tf.constant(array) for name, array in inputs.items()})
+        call = self.compiled or self.convention.call
+        results = call({name: tf.constant(array) for name, array in inputs.items()})
         return {name: to_array(leaf) for name, leaf in named_leaves(results, taken=inputs).items()}
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A .tflite file as a source. LiteRT runs it, with its built-in kernels and no delegate."""
+"""A .tflite file as a source. LiteRT runs a reference on its built-in kernels, and a port with its delegates."""
 
 import contextlib
 import hashlib
@@ -20,10 +20,12 @@ from .translating import from_tflite
 
 
 class TFLiteSource(Source):
-    def __init__(self, path: Path, signature: str | None, keep_intermediates: bool = False) -> None:
+    def __init__(
+        self, path: Path, signature: str | None, is_port: bool = False, keep_intermediates: bool = False
+    ) -> None:
         self._path = path
         try:
-            resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            resolver = OpResolverType.AUTO if is_port else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
             self._interpreter = Interpreter(
                 str(path), experimental_op_resolver_type=resolver, experimental_preserve_all_tensors=keep_intermediates
             )

@@ -14,16 +14,18 @@ _EVAL_VALUES = {"train": False, "training": False, "dropout_p": 0.0}
 
 
 @contextlib.contextmanager
-def evaluating(module: nn.Module, batch_statistics: bool = False) -> Iterator[None]:
+def evaluating(module: nn.Module, batch_statistics: bool = False, fused_attention: bool = False) -> Iterator[None]:
     """Put a module in eval mode for the block, and then restore its modes and its buffers.
 
     With `batch_statistics`, BatchNorm normalizes by the statistics of the batch, and updates no running statistics.
+    With `fused_attention`, torch's transformers keep their fused kernels.
     """
     modes = {layer: layer.training for layer in module.modules() if hasattr(layer, "training")}
     norms = {}
     if batch_statistics:
         norms = {layer: layer.track_running_stats for layer in module.modules() if isinstance(layer, private.BatchNorm)}
-    with _restoring_buffers(module), _without_attention_fast_path():
+    attention = _without_nested_tensors(module) if fused_attention else _without_attention_fast_path()
+    with _restoring_buffers(module), attention:
         try:
             for layer in modes:
                 layer.training = False
@@ -66,6 +68,19 @@ def _without_attention_fast_path() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def _without_nested_tensors(module: nn.Module) -> Iterator[None]:
+    """Keep torch's encoders from zeroing padded positions, which the source, without fused kernels, does not do."""
+    encoders = [layer for layer in module.modules() if vars(layer).get("use_nested_tensor")]
+    try:
+        for encoder in encoders:
+            vars(encoder)["use_nested_tensor"] = False
+        yield
+    finally:
+        for encoder in encoders:
+            vars(encoder)["use_nested_tensor"] = True
 
 
 def _training_arguments(arguments: dict[str, Any]) -> list[str]:

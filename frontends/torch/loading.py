@@ -101,11 +101,13 @@ def _find_module(loaded: Any, path: Path) -> tuple[nn.Module, str]:
 
 
 def _from_module(module: nn.Module, kind: str, example: object = None, notes: tuple[str, ...] = ()) -> TorchSource:
+    wrapped = module
     module = private.unwrap_compiled(module)
     if isinstance(module, nn.DataParallel):
-        module = module.module
+        module = private.unwrap_compiled(module.module)
     was_training = any(layer.training for layer in module.modules())
-    return TorchSource(module, calling.of_module(module, example), kind, notes, was_training=was_training)
+    convention = calling.of_module(module, example)
+    return TorchSource(module, convention, kind, notes, was_training=was_training, wrapped=wrapped)
 
 
 def _from_script(script: torch.jit.ScriptModule, example: object, archive: Path | io.BytesIO) -> TorchSource:

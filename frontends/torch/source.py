@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from convcheck.errors import Unsupported, UsageError, brief
+from convcheck.graph.draws import Kind, with_shared_draws
 from convcheck.graph.model import Graph
 from convcheck.graph.weights import mark_trained
 from convcheck.plugins import Description, Intermediate, LoadOptions, Source, SourcePart, Step
@@ -18,6 +20,7 @@ from convcheck.tensors import Tensors, TensorSpec, digest_of_tensors, named_leav
 from . import exporting
 from .caches import opened
 from .calling import Arguments, CallingConvention, dtype_name, of_module, to_tensor
+from .draws import SharedDraws
 from .eval_mode import evaluating
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
@@ -26,6 +29,14 @@ from .steps import EXPORTER_SCRIPT, OperatorRecorder, ProgramRun
 _ROWS_FOR_BATCH_STATISTICS = 4
 _EVAL_NOTE = "the model was in training mode; it is compared in eval mode"
 _TRAINING_NOTE = "BatchNorm uses the statistics of each batch; dropout stays off, since its noise cannot be matched"
+
+
+@dataclass
+class _Randomness:
+    is_random: bool | None = None
+    """Whether two runs differ. None until the model has run."""
+    streams: Counter[Kind] = field(default_factory=Counter)
+    """The shared draws that its last run took."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,10 @@ class TorchSource(Source):
     traced_inputs: tuple[TensorSpec, ...] | None = None
     """The inputs that a TorchScript module was traced with."""
     options: LoadOptions = LoadOptions()  # noqa: RUF009  (it is frozen)
+    wrapped: nn.Module | None = None
+    """`module` as it was given, inside any `torch.compile` or `DataParallel`. A port is run that way."""
     _latest_run: dict[object, ProgramRun] = field(default_factory=dict)
+    _randomness: _Randomness = field(default_factory=_Randomness)
 
     def describe(self) -> Description:
         notes = self.notes
@@ -61,6 +75,8 @@ class TorchSource(Source):
             self_contained=not is_script,  # TorchScript is translated by tracing, which depends on the sample's values.
             took=() if self.program or is_script else ("training",),
             libraries=("torch", "torchvision", "onnxscript"),
+            can_share_draws=True,
+            was_training=self.was_training,
         )
 
     def fingerprint(self) -> str:
@@ -72,9 +88,32 @@ class TorchSource(Source):
         return [tuple(_with_rows(spec, rows) for spec in guess) for guess in guesses]
 
     def run(self, inputs: Tensors) -> Tensors:
+        if self.options.shares_draws and self._randomness.is_random is None:
+            generator_state = torch.get_rng_state()
+            outputs = self._run(inputs)
+            may_be_random = self._first_weight.is_cuda or not torch.equal(generator_state, torch.get_rng_state())
+            digest = digest_of_tensors(outputs)
+            self._randomness.is_random = may_be_random and digest != digest_of_tensors(self._run(inputs))
+            if not self._randomness.is_random:
+                return outputs
+        if not self._randomness.is_random:
+            return self._run(inputs)
+        draws = SharedDraws()
+        outputs = self._run(inputs, draws)
+        self._randomness.streams = draws.streams.counts
+        return outputs
+
+    def has_drawn(self) -> bool:
+        return bool(self._randomness.streams)
+
+    def _run(self, inputs: Tensors, draws: SharedDraws | None = None) -> Tensors:
         args, kwargs = self._arguments(inputs)
-        with evaluating(self.module, self.options.training), torch.no_grad():
-            leaves = named_leaves(opened(self.module(*args, **kwargs)), taken=inputs)
+        is_port = self.options.is_port
+        module = self.wrapped if is_port and self.wrapped is not None else self.module
+        with evaluating(self.module, self.options.training, fused_attention=is_port), torch.no_grad():
+            with draws or contextlib.nullcontext():
+                result = module(*args, **kwargs)
+            leaves = named_leaves(opened(result), taken=inputs)
             for name, leaf in leaves.items():
                 if not isinstance(leaf, torch.Tensor | int | float):
                     raise UsageError(
@@ -95,6 +134,11 @@ class TorchSource(Source):
         with evaluating(self.module, self.options.training), exporting.silenced():
             graph = exporting.to_graph(flat, self._tensors(inputs), outputs, self.program, self.options.any_batch)
         mark_trained(graph, {name for name, _ in self.module.named_parameters(remove_duplicate=False)})
+        if not self.has_drawn():
+            return graph
+        graph, streams = with_shared_draws(graph)
+        if streams != self._randomness.streams:
+            raise Unsupported("its random operators are exported in another form, so they cannot share their draws")
         return graph
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:

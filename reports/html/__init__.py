@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
+from convcheck.envelopes.allowance import LIMIT
 from convcheck.errors import counted, listing
-from convcheck.judge.allowance import LIMIT
 from convcheck.results import Report, Suite
 from convcheck.text import printable
 

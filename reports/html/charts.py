@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convcheck.judge.allowance import LIMIT
+from convcheck.envelopes.allowance import LIMIT
 from convcheck.results import Check, Layer
 
 _GAUGE_DECADES = 3

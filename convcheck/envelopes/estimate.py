@@ -1,14 +1,18 @@
-"""A cheap estimate of an output's envelope, learnt from the samples whose envelopes were computed."""
+"""Cheap estimates of envelopes, learnt from the samples that got their own, and which samples they hold for."""
 
 import numpy as np
 
-from convcheck.judge.allowance import Allowance, finite_size
-from convcheck.tensors import Array
+from convcheck.envelopes.allowance import Allowance, finite_size
+from convcheck.tensors import Array, Tensors, is_float
 
 # One bin for each binary exponent of float64. Bin 0 holds the zeros.
 _LOWEST_EXPONENT = -1075
 _BIN_COUNT = 2100
 _QUANTILE = 0.25
+_NOVEL_OCTAVES = 2.0
+"""By how many powers of two a sample's size must differ from that of each known one, to be novel."""
+_MAX_KNOWN = 128
+_MAX_ELEMENTS_PER_ROW = 4096
 
 
 class EnvelopeEstimate:
@@ -60,6 +64,54 @@ class EnvelopeEstimate:
         nearest = occupied[np.maximum(np.searchsorted(occupied, bins, side="right") - 1, 0)]
         borrowed = np.ldexp(self._units[nearest], np.minimum(bins - nearest, 0))
         return np.where(is_occupied, self._units, borrowed)
+
+
+class Familiarity:
+    """Knows the sizes of the samples that an estimate has been learnt from.
+
+    Rounding depends on the size and the offset of the values. So the estimate does not hold for a novel sample.
+    """
+
+    def __init__(self) -> None:
+        self._known: list[Array] = []
+
+    def add(self, inputs: Tensors, reference: Tensors) -> None:
+        if self.is_novel(inputs, reference):
+            self._known.append(_sizes_of(inputs, reference))
+
+    def is_novel(self, inputs: Tensors, reference: Tensors) -> bool:
+        if len(self._known) >= _MAX_KNOWN:
+            return False
+        sizes = _sizes_of(inputs, reference)
+        alike = (known for known in self._known if known.shape == sizes.shape)
+        return not any(np.abs(known - sizes).max(initial=0) <= _NOVEL_OCTAVES for known in alike)
+
+
+def _sizes_of(inputs: Tensors, reference: Tensors) -> Array:
+    """List the logarithms of the least and the largest RMS of any row, of each input and floating-point output.
+
+    An input's standard deviations are listed too, which tell an offset from a spread.
+    """
+    sizes = []
+    for array in inputs.values():
+        rows = _rows_of(array)
+        sizes += [_rms_of_rows(rows), _rms_of_rows(rows - rows.mean(1, keepdims=True))]
+    sizes += [_rms_of_rows(_rows_of(array)) for array in reference.values() if is_float(array.dtype) and array.size > 8]
+    extremes = np.array([(rms.min(), rms.max()) for rms in sizes])
+    return np.asarray(np.log2(extremes + np.finfo(np.float64).tiny))
+
+
+def _rows_of(array: Array) -> Array:
+    if not array.size:
+        return np.zeros((1, 1))
+    has_rows = array.ndim > 1 and array.size // len(array) > 8
+    rows = array.reshape(len(array) if has_rows else 1, -1)
+    step = rows.shape[1] // _MAX_ELEMENTS_PER_ROW | 1  # An odd step does not keep to one column or channel.
+    return np.asarray(np.nan_to_num(rows[:, ::step].astype(np.float64), posinf=0, neginf=0).clip(-1e150, 1e150))
+
+
+def _rms_of_rows(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(rows).mean(1)))
 
 
 def _bins_of(magnitude: Array) -> Array:

@@ -9,8 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from convcheck.envelopes.coherence import Errors, Excess, NoiseSample, excess_of
+from convcheck.envelopes.envelope import Envelope
+from convcheck.envelopes.ties import Alternatives, Choice
 from convcheck.graph.narrowing import HALVES, TF32_EPS, Precision
-from convcheck.judge.envelope import Envelope
 from convcheck.tensors import Array, is_float
 
 LIMIT = 4.0
@@ -29,46 +31,6 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The scores from which an ArgMax, ArgMin or TopK picks its indices."""
-
-    scores: Array
-    """The candidates' scores, with the candidates along the last axis."""
-    units: Array
-    """The unit of error of each score."""
-    axis: int
-    """The axis of the candidates in the operator's own input."""
-
-    def ties(self, got: Array, reference: Array) -> Array:
-        """Mark the indices in `got` whose score is within the envelope of the score at the reference's index.
-
-        An index that is out of range or not a whole number is no tie. Nor is any index of a row that repeats one.
-        """
-        got_indices = self._as_rows(got)
-        reference_indices = self._as_rows(reference)
-        valid = self._in_range(got_indices) & self._in_range(reference_indices)
-        repeats = np.diff(np.sort(got_indices, -1), prepend=-1) == 0
-        valid &= ~repeats.any(-1, keepdims=True)
-
-        def gather(table: Array, indices: Array) -> Array:
-            return np.take_along_axis(table, np.where(valid, indices, 0), -1)
-
-        gap = distance(gather(self.scores, got_indices), gather(self.scores, reference_indices))
-        unit = np.maximum(gather(self.units, got_indices), gather(self.units, reference_indices))
-        tied = valid & (gap <= LIMIT * unit)
-        return np.asarray(np.moveaxis(tied, -1, self.axis).reshape(got.shape) & (got % 1 == 0))
-
-    def _as_rows(self, indices: Array) -> Array:
-        """Lay out an output's indices like `scores`, with the picks along the last axis."""
-        outer = self.scores.shape[:-1]
-        shape = (*outer[: self.axis], -1, *outer[self.axis :])
-        return np.moveaxis(np.nan_to_num(indices).astype(np.int64).reshape(shape), self.axis, -1)
-
-    def _in_range(self, indices: Array) -> Array:
-        return np.asarray((indices >= 0) & (indices < self.scores.shape[-1]))
-
-
-@dataclass(frozen=True)
 class Allowance:
     """The error that one output may have on one sample."""
 
@@ -76,26 +38,59 @@ class Allowance:
     """The rule that set it: `envelope`, `scale-relative`, `tolerance` or `exact`."""
     unit: Array
     """The error at which z = 1: one value for each element, or a scalar for all."""
-    alternatives: tuple[Array, ...] = ()
-    """Other results that rounding can give. An element that equals one of them is a tie, and passes."""
-    choice: Choice | None = None
-    """The scores behind an output that holds the indices of an ArgMax, ArgMin or TopK."""
+    ties: Choice | Alternatives | None = None
+    noise: NoiseSample | None = None
+    """What the errors of the whole output are held against."""
+    drift: Array | None = None
+    """An error that is expected, and taken off before the rest is judged."""
+    is_coarse: bool = False
+    """Whether the output depends on a quantizer, or on a node in low precision."""
+    is_chosen: bool = False
+    """Whether it depends on a choice among computed scores, so that a tie can change whole rows of it."""
 
     def score(self, got: Array, reference: Array) -> Array:
         """Compute z for each element. Where either side is NaN or infinite, z is 0 if they agree, else infinite."""
-        error = distance(got, reference)
+        error = distance(self._without_drift(got), reference)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             z = np.where(np.isfinite(error), error / self.unit, np.inf)
         z = np.where(error == 0, 0.0, z)
-        if self.choice is not None and z.any():
-            z = np.where(self.choice.ties(got, reference), 0.0, z)
-        for alternative in self.alternatives:
-            z = np.where(got == alternative, 0.0, z)
+        if self.ties is not None and z.any():
+            z = np.where(self.ties.mark(got, reference), 0.0, z)
         return z
 
     def worst(self, got: Array, reference: Array) -> float:
         """Return the largest z of any element."""
         return float(self.score(got, reference).max(initial=0.0))
+
+    def errors(self, got: Array, reference: Array) -> Errors | None:
+        """Pick the errors for the statistics of the whole output. Return None if it is judged by its elements alone."""
+        return None if self.noise is None else self.noise.errors(self._without_drift(got), reference)
+
+    def excess(self, got: Array, reference: Array) -> Excess | None:
+        errors = self.errors(got, reference)
+        return None if errors is None else excess_of([errors])
+
+    def overall(self, got: Array, reference: Array) -> float:
+        """Return the largest z of any element, or that of the whole output if that is larger."""
+        excess = self.excess(got, reference)
+        return max(self.worst(got, reference), 0.0 if excess is None else LIMIT * excess.ratio)
+
+    def resolution(self, reference: Array) -> float | None:
+        """Return the error that a typical element is allowed, as a share of its magnitude."""
+        magnitude = finite_size(reference)
+        nonzero = magnitude > 0
+        if self.rule not in ("envelope", "scale-relative") or not nonzero.any():
+            return None
+        return float(np.median(LIMIT * self.unit[nonzero] / magnitude[nonzero]))
+
+    def _without_drift(self, got: Array) -> Array:
+        return got if self.drift is None else got - self.drift
+
+
+def difference(a: Array, b: Array) -> Array:
+    """Subtract in float64, with 0 where either side is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.nan_to_num(a.astype(np.float64) - b.astype(np.float64), posinf=0, neginf=0))
 
 
 def distance(got: Array, reference: Array) -> Array:
@@ -148,16 +143,27 @@ def by_envelope(name: str, reference: Array, envelope: Envelope, precision: Prec
         eps, smallest = _eps_and_smallest_normal(dtype, precision)
         return np.asarray(envelope.spread[value_name] + eps * finite_size(envelope.centre[value_name]) + smallest)
 
-    chooser = envelope.choosers.get(name)
+    kinds = envelope.kinds
+    chooser = kinds.choosers.get(name)
     if chooser is not None and reference.size:
-        scores = np.moveaxis(envelope.centre[chooser.scores], chooser.axis, -1)
-        units = np.moveaxis(unit_of(chooser.scores, np.dtype(np.float32)), chooser.axis, -1)
-        return Allowance("exact", np.zeros(()), choice=Choice(scores, units, chooser.axis % scores.ndim))
-    if name in envelope.spread:
-        unit = unit_of(name, reference.dtype) if is_float(centre.dtype) else envelope.spread[name]
-        return Allowance("envelope", unit)
-    alternatives = tuple(run[name] for run in envelope.alternatives if name in run)
-    return Allowance("exact", np.zeros(()), (centre, *alternatives) if alternatives else ())
+        is_rounded = envelope.spread[chooser.scores] > 0
+        reach = np.where(is_rounded, LIMIT * unit_of(chooser.scores, np.dtype(np.float32)), 0)
+        scores, reach = (np.moveaxis(array, chooser.axis, -1) for array in (envelope.centre[chooser.scores], reach))
+        # A reference that breaks exact ties in another way than the graph does shows that their order is not defined.
+        exact_ties = not np.array_equal(reference, centre) or (not chooser.keeps_order and bool(is_rounded.any()))
+        return Allowance("exact", np.zeros(()), Choice(scores, reach, chooser.axis % scores.ndim, exact_ties))
+    if name not in envelope.spread:
+        results = tuple(run[name] for run in envelope.alternatives if name in run)
+        return Allowance("exact", np.zeros(()), Alternatives((centre, *results)) if results else None)
+    unit = unit_of(name, reference.dtype) if is_float(centre.dtype) else envelope.spread[name]
+    noise = NoiseSample.of(envelope.deviations.get(name, ()))
+    return Allowance(
+        "envelope",
+        unit,
+        noise=noise and noise.with_noise_of(reference, centre),
+        is_coarse=name in kinds.coarse,
+        is_chosen=name in kinds.chosen,
+    )
 
 
 def by_scale(reference: Array, precision: Precision = "fp32") -> Allowance:

@@ -1,6 +1,7 @@
-"""Which operators compute sums, and over how many terms. Rounding error grows with that number."""
+"""Which operators compute sums, over how many terms, and with how much rounding error."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,13 +9,41 @@ from torch import Tensor
 from convcheck.graph.model import Node, attribute
 from convcheck.graph.precision import SUMS
 
+from .formats import FLOAT32
+from .long_sums import measured_error
+
 SUM_OPERATORS = SUMS | {"Sum", "Mean", "Col2Im", "Det"}
 
+_SHORTEST_MEASURED = 512
+# The envelope is about 9 deviations wide. So these allow over 4 times the measured error, and over 10 times the usual
+# error of a plain loop on random data.
+_DEVIATION_PER_ERROR = 1 / 2
+_DEVIATION_PER_ROOT_TERM = FLOAT32.eps / 3
+_DEVIATION_PER_UNMEASURED_TERM = FLOAT32.eps / 32
 
-def sum_length(node: Node, arguments: list[Any], result: Any) -> int:
-    """Return the number of terms in each sum that `node` computes, or 1 if it computes none."""
-    if node.op_type not in SUM_OPERATORS:
-        return 1
+
+@dataclass(frozen=True)
+class Sums:
+    """The sums that one node computes on one sample."""
+
+    terms: int = 1
+    deviation: float = 0.0
+    """Their relative noise, in a float32 accumulator."""
+
+
+def sums_of(node: Node, arguments: list[Any], result: Any) -> Sums:
+    if node.op_type not in SUM_OPERATORS or not arguments[0].is_floating_point():
+        return Sums()
+    terms = _sum_length(node, arguments, result)
+    deviation = _DEVIATION_PER_ROOT_TERM * math.sqrt(terms)
+    if terms >= _SHORTEST_MEASURED:
+        error = measured_error(node, arguments, terms)
+        drift = _DEVIATION_PER_UNMEASURED_TERM * terms if error is None else _DEVIATION_PER_ERROR * error
+        deviation = max(deviation, drift)
+    return Sums(terms, deviation)
+
+
+def _sum_length(node: Node, arguments: list[Any], result: Any) -> int:
     x: Tensor = arguments[0]
     match node.op_type:
         case "MatMul" | "Det":

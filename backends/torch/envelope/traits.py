@@ -1,0 +1,75 @@
+"""What the graph alone says about how each node rounds."""
+
+from dataclasses import dataclass
+
+from convcheck.graph.decisions import QUANTIZERS, downstream
+from convcheck.graph.model import Graph, Node, Value, all_nodes, name_of, reads, varying_nodes
+from convcheck.graph.narrowing import PRODUCT_OPERANDS, marked_precision
+
+from .formats import BY_PRECISION, FLOAT32, TF32, Format, format_of
+
+EXACT_OPERATORS = frozenset(
+    {
+        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat"),
+        *("Split", "Slice", "Pad", "Gather", "GatherElements", "GatherND", "Where", "Relu", "Clip", "Neg", "Abs"),
+        *("Max", "Min", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "TopK", "Dropout", "If", "Loop", "Scan"),
+    }
+)
+"""These copy or choose among values that are already rounded."""
+
+_LAYOUT_OPERATORS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Neg"})
+_LINEAR_OPERATORS = frozenset({"Add", "Sub", "Sum", "Mul", "Div", "BatchNormalization", *PRODUCT_OPERANDS})
+
+
+@dataclass(frozen=True)
+class Traits:
+    results: tuple[Format, ...]
+    """The format of each result."""
+    operands: Format | None
+    """The format to which a product rounds its operands, if the graph holds no Cast that does."""
+    is_varying: bool
+    """Whether it depends on the values of the inputs."""
+    constants: frozenset[int]
+    """The positions of the inputs that do not."""
+    is_foldable: bool
+    """Whether it is a sum or difference that a converter can merge into a later linear operator."""
+    requantizes: bool
+    """Whether it is an integer kernel, or a quantizer that reads already quantized data.
+
+    Any of its results may flip to the next step: one flip upstream moves later sums by part of a step, and integer
+    kernels differ in how they rescale. The first quantizer of float data flips only where float rounding makes it.
+    """
+
+
+def find_traits(graph: Graph) -> dict[str, Traits]:
+    """Describe each node, by its id."""
+    fixed_nodes = set(graph.graph) - set(varying_nodes(graph))
+    quantized = downstream(graph, lambda node: node.op_type in QUANTIZERS or node.op_type == "DequantizeLinear")
+
+    def is_constant(value: Value | None) -> bool:
+        return value is not None and (value.const_value is not None or value.producer() in fixed_nodes)
+
+    traits = {}
+    for node in all_nodes(graph):
+        marked = BY_PRECISION.get(marked_precision(node) or "")
+        results = tuple(format_of(value.dtype) for value in node.outputs)
+        if marked is not None and marked is not TF32:
+            results = tuple(marked if result is FLOAT32 else result for result in results)
+        is_varying = node not in fixed_nodes
+        reads_quantized = node.op_type in QUANTIZERS and reads(node)[0].name in quantized
+        traits[name_of(node)] = Traits(
+            results=results,
+            operands=marked if node.op_type in PRODUCT_OPERANDS else None,
+            is_varying=is_varying,
+            constants=frozenset(position for position, value in enumerate(node.inputs) if is_constant(value)),
+            is_foldable=is_varying and node.op_type in ("Add", "Sub") and _feeds_linear_operator(node),
+            requantizes=node.op_type.startswith("QLinear") or reads_quantized,
+        )
+    return traits
+
+
+def _feeds_linear_operator(node: Node) -> bool:
+    return any(
+        reader.op_type in _LINEAR_OPERATORS or (reader.op_type in _LAYOUT_OPERATORS and _feeds_linear_operator(reader))
+        for reader in node.successors()
+    )
