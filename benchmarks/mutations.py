@@ -31,7 +31,7 @@ def wrong_epsilon(node: Node, random: Random) -> bool:
     """Change the epsilon of a normalization, or a tiny constant that an Add uses as one."""
     epsilon = float(random.choice([1e-3, 1e-4, 2e-5, 1e-6]))
     added = constant(node.inputs[1]) if node.op_type == "Add" else None
-    if node.op_type in ("BatchNormalization", "LayerNormalization"):
+    if node.op_type in ("BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"):
         _set_attributes(node, epsilon=epsilon)
     elif added is not None and added.size == 1 and 0 < added.item() < 1e-4:
         _replace_input(node, 1, np.full_like(added, epsilon))
@@ -129,6 +129,66 @@ def inexact_weights(node: Node, random: Random, share: float) -> bool:
     return True
 
 
+def inexact_int8_weights(node: Node, random: Random, share: float) -> bool:
+    """Scale each of a quantized layer's weights up or down by `share`, and round them again."""
+    steps = constant(node.inputs[0]) if node.op_type == "DequantizeLinear" else None
+    if steps is None or steps.dtype != np.int8 or steps.ndim < 2:
+        return False
+    factors = 1 + share * random.choice([-1, 1], steps.shape)
+    _replace_input(node, 0, (steps * factors).round().clip(-127, 127).astype(np.int8))
+    return True
+
+
+def _change_a_constant(node: Node, random: Random, kinds: str, change: Callable[[Array], Array]) -> bool:
+    """Change one of the node's constants whose NumPy kind is in `kinds`. Shapes and indices, in int64, are left."""
+    arrays = {position: constant(value) for position, value in enumerate(node.inputs)}
+    fitting = {
+        position: array
+        for position, array in arrays.items()
+        if array is not None and array.dtype.kind in kinds and array.dtype != np.int64 and np.isfinite(array).all()
+    }
+    if not fitting:
+        return False
+    position = int(random.choice(list(fitting)))
+    array = fitting[position]
+    changed = change(array.astype(np.float64))
+    if array.dtype.kind != "f":
+        changed = changed.clip(np.iinfo(array.dtype).min, np.iinfo(array.dtype).max)
+    _replace_input(node, position, np.asarray(changed).astype(array.dtype))
+    return True
+
+
+def wrong_gain(node: Node, random: Random, size: float) -> bool:
+    """Scale a whole constant: weights, a factor or a quantizer's scale."""
+    return _change_a_constant(node, random, "f", lambda array: array * (1 + size * random.choice([-1, 1])))
+
+
+def wrong_offset(node: Node, random: Random, size: float) -> bool:
+    return _change_a_constant(node, random, "f", lambda array: array + size * np.abs(array).mean())
+
+
+def noisy_constant(node: Node, random: Random, size: float) -> bool:
+    return _change_a_constant(node, random, "f", lambda array: array * random.normal(1, size, array.shape))
+
+
+def wrong_integer(node: Node, random: Random, size: float) -> bool:
+    """Move a zero point, or some of a layer's quantized weights, by one step."""
+
+    def moved(steps: Array) -> Array:
+        is_moved = (random.random(steps.shape) < 3 * size) | (steps.size == 1)
+        return np.asarray(steps + is_moved * random.choice([-1, 1], steps.shape))
+
+    return _change_a_constant(node, random, "iu", moved)
+
+
+def wrong_coefficient(node: Node, random: Random, size: float) -> bool:
+    """Scale the attribute `alpha`, such as a slope."""
+    if "alpha" not in node.attributes:
+        return False
+    _set_attributes(node, alpha=attribute(node, "alpha") * (1 + size))
+    return True
+
+
 def _copy_of_weights(node: Node) -> Array | None:
     """Copy the constant weights of a float32 Conv, MatMul or Gemm. Return None for any other node."""
     if node.op_type not in ("Conv", "MatMul", "Gemm"):
@@ -148,6 +208,14 @@ MUTATIONS: dict[str, Mutation] = {
     "rounding": wrong_rounding,
     "one weight": wrong_weight,
 }
+GENERAL_MUTATIONS: dict[str, Callable[..., bool]] = {
+    "gain": wrong_gain,
+    "offset": wrong_offset,
+    "noise": noisy_constant,
+    "integer": wrong_integer,
+    "coefficient": wrong_coefficient,
+}
+"""Mutations that fit most operators, and take the relative `size` of their change."""
 
 
 def mutated(graph: Graph, mutation: Mutation, random: Random) -> Graph | None:

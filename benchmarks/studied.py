@@ -1,7 +1,8 @@
 """The models and samples of the verdict study, which other benchmarks and some tests use too."""
 
 import functools
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from safetensors.torch import load_file
 from sklearn import datasets
 from torch import nn
 
+from convcheck.graph import storage
+from convcheck.graph.finish import finish
+from convcheck.graph.model import Graph
+from convcheck.graph.origin import Origin
 from convcheck.plugins import LoadOptions, Source
 from convcheck.sources.identify import frontends
 from convcheck.tensors import Array, Tensors
@@ -111,6 +116,23 @@ def _minilm_with_a_small_mask() -> Subject:
         if not tensor.dims and onnx.numpy_helper.to_array(tensor) < -1e38:
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(-1e4, np.float32), tensor.name))
     return Subject(model, subject.samples)
+
+
+def in_int8(graph: Graph, samples: Sequence[Tensors]) -> Graph:
+    """Put Q/DQ pairs around a graph's weighted layers, with ONNX Runtime's quantizer."""
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+        remaining = iter(samples)
+
+        def get_next(self) -> Tensors | None:
+            return next(self.remaining, None)
+
+    weighted = [node.name for node in graph.graph if node.op_type in ("Conv", "Gemm", "MatMul")]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        quantization.quantize_static(storage.to_proto(graph), path, Samples(), nodes_to_quantize=weighted)
+        return finish(ir.from_proto(onnx.load(path)), lambda _: Origin())
 
 
 def _on_digits(make_model: Callable[[], nn.Module]) -> Subject:

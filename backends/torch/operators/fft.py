@@ -1,6 +1,4 @@
-"""Forward Fourier transforms. In ONNX the last axis has size 2 for a complex signal, and 1 for a real one."""
-
-from typing import Literal
+"""Fourier transforms. In ONNX the last axis has size 2 for a complex signal, and 1 for a real one."""
 
 import torch
 from torch import Tensor
@@ -10,18 +8,21 @@ from .table import operator
 
 @operator("DFT", since=20)
 def dft(
-    x: Tensor, length: int | None = None, axis: int = -2, *, inverse: Literal[0] = 0, onesided: bool = False
+    x: Tensor, length: int | None = None, axis: int = -2, *, inverse: bool = False, onesided: bool = False
 ) -> Tensor:
     signal = torch.view_as_complex(x.double().contiguous()) if x.shape[-1] == 2 else x[..., 0].double()
-    transform = torch.fft.rfft if onesided else torch.fft.fft
+    if inverse and onesided:
+        return torch.fft.irfft(signal, length, axis % x.dim())[..., None].to(x.dtype)
+    forward = torch.fft.rfft if onesided else torch.fft.fft
+    transform = torch.fft.ifft if inverse else forward
     return torch.view_as_real(transform(signal, length, axis % x.dim())).to(x.dtype)
 
 
 @operator("DFT", since=17)
 def dft_17(
-    x: Tensor, length: int | None = None, *, axis: int = 1, inverse: Literal[0] = 0, onesided: bool = False
+    x: Tensor, length: int | None = None, *, axis: int = 1, inverse: bool = False, onesided: bool = False
 ) -> Tensor:
-    return dft(x, length, axis, onesided=onesided)
+    return dft(x, length, axis, inverse=inverse, onesided=onesided)
 
 
 @operator("STFT")
