@@ -27,6 +27,9 @@ from convcheck.plugins import Runner
 from convcheck.results import Check
 from convcheck.tensors import Tensors, digest_of_tensors
 
+_EVALUATOR = registry.role("envelope")
+_backend = functools.cache(lambda spec: make_backend(parse_spec(spec)))
+
 
 class Study:
     """A source's graph with its samples and their references."""
@@ -39,7 +42,7 @@ class Study:
 
     def build(self, backend: str, graph: Graph, precision: Precision) -> Runner:
         shapes = {name: array.shape for name, array in self.samples[0].items()}
-        return build(make_backend(parse_spec(backend)), graph, shapes, precision).run
+        return build(_backend(backend), graph, shapes, precision).run
 
     def check(
         self, port: Runner, precision: Precision, graph: Graph | None = None, outputs: Sequence[Tensors] = ()
@@ -71,7 +74,7 @@ class Study:
 
 
 def envelopes_of(graph: Graph) -> MakeEnvelope:
-    maker = functools.cache(lambda: EnvelopeMaker(registry.role("envelope"), graph))
+    maker = functools.cache(lambda: EnvelopeMaker(_EVALUATOR, graph))
     made: dict[object, Envelope | NoEnvelope] = {}
 
     def make(inputs: Tensors, request: EnvelopeRequest) -> Envelope | NoEnvelope:

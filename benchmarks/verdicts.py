@@ -4,7 +4,6 @@ python benchmarks/verdicts.py [healthy] [faulty] [resolution] [--match REGEX] [-
 """
 
 import argparse
-import bisect
 import functools
 import re
 from collections import Counter
@@ -31,6 +30,7 @@ _PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16", "bf16")
 # float16 cannot hold these, and a failure there is no false alarm.
 _BEYOND_FLOAT16 = ("outputs near 1e8", "outputs near 1e-12")
 _MUTANTS_OF_EACH_KIND = 6
+_LIKELY = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 0.03}
 _SHARES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
 
 
@@ -112,8 +112,8 @@ def _with_one_wrong_element(study: Study, correct: list[Tensors], random: np.ran
     return outputs
 
 
-def resolution(study: Study, precision: Precision, mutation: Callable[..., bool], with_graph: bool) -> str:
-    """Find the smallest error in one layer's weights from which on it is caught, by bisection."""
+def resolution(study: Study, precision: Precision, mutation: Callable[..., bool], likely: float, with_graph: bool) -> str:
+    """Find the smallest error in one layer's weights from which on it is caught."""
 
     def is_caught(share: float) -> bool:
         graph = mutated(study.graph, functools.partial(mutation, share=share), np.random.default_rng(0))
@@ -121,16 +121,21 @@ def resolution(study: Study, precision: Precision, mutation: Callable[..., bool]
         port = study.build("torch", graph, precision)
         return study.check(port, precision, graph if with_graph else None).status == "fail"
 
-    position = bisect.bisect_left(_SHARES, True, key=is_caught)
-    return f"{100 * _SHARES[position]:g}%" if position < len(_SHARES) else "none"
+    # A fault that is only just caught takes every noisy run, so the search starts near its likely end.
+    position = _SHARES.index(likely)
+    if is_caught(likely):
+        while position and is_caught(_SHARES[position - 1]):
+            position -= 1
+        return f"{100 * _SHARES[position]:g}%"
+    return next((f"{100 * share:g}%" for share in _SHARES[position + 1 :] if is_caught(share)), "none")
 
 
 def _resolution_rows(name: str, study: Study) -> Iterator[str]:
     quantized = in_int8(study.graph, study.samples)
     int8_study = Study(quantized, study.samples, evaluators.first().build(quantized).run)
     for form, with_graph in (("graph", True), ("callable", False)):
-        cells = [resolution(study, precision, inexact_weights, with_graph) for precision in _PRECISIONS]
-        cells.append(resolution(int8_study, "fp32", inexact_int8_weights, with_graph))
+        cells = [resolution(study, precision, inexact_weights, _LIKELY[precision], with_graph) for precision in _PRECISIONS]
+        cells.append(resolution(int8_study, "fp32", inexact_int8_weights, 0.03, with_graph))
         yield f"| {name}, {form} | {' | '.join(cells)} |"
 
 

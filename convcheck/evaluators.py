@@ -19,12 +19,6 @@ def first() -> Backend:
     return evaluator
 
 
-def runtime() -> Backend:
-    """Get the backend in the role `runtime`, which runs an ONNX port as it ships."""
-    backend: Backend = registry.role("runtime")()
-    return backend
-
-
 def build_second(graph: Graph) -> tuple[str, Build]:
     """Build a graph on the backend in the role `second-evaluator`. Return that backend's name too."""
     evaluator: Backend = registry.role("second-evaluator")()

@@ -25,7 +25,7 @@ def frontend_classes() -> list[Any]:
 
 
 def role(name: str) -> Any:
-    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `runtime`, `envelope`, `host`."""
+    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
     return _load("roles", name)
 
 

@@ -1,12 +1,13 @@
 """Loading and calling `file.py:name`. Naming a Python file is consent to run it."""
 
+import contextlib
 import importlib.util
 import re
 import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -61,16 +62,33 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def digest_of_user_code() -> str:
-    """Hash the Python files that this process has imported from outside its installation."""
-    installed = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages(), site.USER_SITE]
-    files = set()
+@contextlib.contextmanager
+def noting_reads() -> Iterator[set[Path]]:
+    """Yield the files that Python opens for reading during the block. Its hook stays, so it is for a worker."""
+    files: set[Path] = set()
+    is_active = True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if is_active and event == "open" and isinstance(arguments[0], str | Path) and arguments[1] in ("r", "rb"):
+            files.add(Path(arguments[0]).absolute())
+
+    sys.addaudithook(note)
+    try:
+        yield files
+    finally:
+        is_active = False
+
+
+def digest_of_user_code(data_files: Iterable[Path] = ()) -> str:
+    """Hash the Python files that this process has imported, and `data_files`, apart from those of its installation."""
+    files = {file for file in data_files if file.suffix not in (".py", ".pyc")}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")  # A lazy module would import on `getattr`.
-        is_ours = name.partition(".")[0] == "convcheck"
-        if isinstance(file, str) and not is_ours and not file.startswith(tuple(filter(None, installed))):
+        if isinstance(file, str) and name.partition(".")[0] != "convcheck":
             files.add(Path(file))
-    return digest_of_files(sorted(filter(Path.is_file, files)))
+    installed = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages(), site.USER_SITE]
+    skipped = (*filter(None, installed), "/proc/", "/sys/", "/dev/")
+    return digest_of_files(sorted(file for file in files if not str(file).startswith(skipped) and file.is_file()))
 
 
 def call_user_code(function: Callable[[], Any], path: Path) -> Any:

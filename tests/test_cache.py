@@ -1,6 +1,7 @@
 """The cache saves work, and is never the cause of a wrong or failed run."""
 
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from convcheck.cache import Cache
+from support import graphs
+from support.command import CONVCHECK
 
 
 def entries():
@@ -58,3 +61,40 @@ def test_a_cache_that_cannot_be_written_costs_nothing_but_time(tmp_path):
     cache = Cache(tmp_path / "file" / "entries", 5000)
     cache.store("key", [Path("file")])
     assert not cache.fetch("key", tmp_path)
+
+
+PLUG_IN = """from dataclasses import dataclass
+from convcheck.plugins import Backend, Build
+from .kernels import GAIN
+
+@dataclass(frozen=True)
+class Cached(Backend):
+    def cache_key(self):
+        return "any CPU"
+    def build(self, graph):
+        return Build(lambda inputs: {"y": -GAIN * inputs["x"]})
+    def keep(self, graph, folder):
+        (folder / "gain").write_text(str(GAIN))
+        return self.build(graph)
+    def restore(self, folder):
+        gain = int((folder / "gain").read_text())
+        return Build(lambda inputs: {"y": -gain * inputs["x"]})
+"""
+
+
+def test_a_change_in_a_third_partys_backend_is_built_anew():
+    for name, text in {
+        "site/vendor/__init__.py": PLUG_IN,
+        "site/vendor-1.dist-info/METADATA": "Name: vendor\nVersion: 1\n",
+        "site/vendor-1.dist-info/entry_points.txt": "[convcheck.backends]\nvendor = vendor:Cached\n",
+    }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    graphs.saved(graphs.model("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), "m.onnx")
+
+    def status_with(gain):
+        Path("site/vendor/kernels.py").write_text(f"GAIN = {gain}")
+        command = [CONVCHECK, "compare", "m.onnx", "--backends", "vendor", "--atol", "0", "--no-locate"]
+        return subprocess.run(command, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True).returncode
+
+    assert (status_with(1), status_with(20)) == (0, 1)

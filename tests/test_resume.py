@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support import graphs
 from support.command import CONVCHECK
@@ -63,3 +64,34 @@ def test_a_run_of_version_0_1_0_is_refused_and_its_file_is_left_alone(cli):
     outcome = cli("compare", "model.onnx", "--backends", "onnxruntime", "--samples", 500, "--resume")
     outcome.assert_refused("cannot resume", "without --resume")
     assert Path("convcheck-out/convcheck.resume").read_bytes() == (stored / "convcheck.resume").read_bytes()
+
+
+PORT = """import os, numpy as np, helper
+GAIN = np.load("gain.npy")
+calls = []
+def port(x):
+    calls.append(x)
+    if len(calls) == 3 and os.path.exists("crash"):
+        raise RuntimeError
+    return helper.negated(x) * GAIN
+def build():
+    return port
+"""
+
+
+@pytest.mark.parametrize("edited", [None, "port.py", "helper.py", "gain.npy"])
+def test_a_port_whose_code_or_data_has_changed_is_not_resumed(cli, edited):
+    graphs.saved(graphs.model("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), "m.onnx")
+    Path("port.py").write_text(PORT)
+    Path("helper.py").write_text("def negated(x):\n    return -x\n")
+    np.save("gain.npy", np.float32(1))
+    Path("crash").touch()
+    command = ["compare", "m.onnx", "--against", "port.py:build", "--no-locate"]
+    assert cli(*command).status == 3
+    Path("crash").unlink()
+    if edited is None:
+        assert cli(*command, "--resume").status == 0
+        return
+    with Path(edited).open("ab") as file:
+        file.write(b"\n# edited\n")
+    cli(*command, "--resume").assert_refused("other checks")

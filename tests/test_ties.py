@@ -87,3 +87,47 @@ def test_a_reference_that_differs_from_itself_is_reported_as_such():
     report = convcheck.compare(lambda x: x + random.random(x.shape, np.float32), graphs.normal(3, 4), against=np.copy)
     assert report.exit_code == 3
     assert report.checks[0].message.startswith("the reference differs between two runs on one sample, in 'output'")
+
+
+def test_a_value_that_only_the_graph_gives_is_no_tie():
+    graph = graphs.graph("(float[64, 64] x) => (bool[64, 64] y) { a = Mul(x, k)  y = Greater(a, k) }", k=np.float32(1.1))
+    x = graphs.normal(64, 64)
+    x[0, 0] = 1 + 1e-7  # One true tie, so that the noisy runs differ.
+    faithful = lambda inputs: graphs.plain(graph, inputs)  # noqa: E731
+    inverted = lambda inputs: {"y": ~faithful(inputs)["y"]}  # noqa: E731
+    assert judge(graph, faithful, [{"x": x}], reference=inverted, graph_outputs=faithful).status == "fail"
+
+
+@pytest.mark.parametrize("scores", ["a = Identity(x)", "m = Mul(x, k)  a = Clip(m, low, high)"])
+def test_scores_that_were_never_rounded_have_no_ties(scores):
+    text = "(float[32, 8] x) => (int64[32] y) { %s  y = ArgMax<axis = 1, keepdims = 0, select_last_index = %d>(a) }"
+    numbers = {"k": np.float32(1.1), "low": np.float32(-9), "high": np.float32(1)}
+    first, last = (graphs.graph(text % (scores, index), **numbers) for index in (0, 1))
+    samples = [{"x": graphs.normal(32, 8).round()}]
+    assert judge(first, lambda inputs: graphs.plain(last, inputs), samples).status == "fail"
+
+
+@pytest.mark.parametrize("most", [1, 5])
+def test_masks_behind_a_suppression_are_matched_along_the_detections_only(most):
+    text = """(float[1, 5, 4] boxes, float[1, 1, 5] scores, float[5, 6, 6] x) => (float[K, 6, 6] y) {
+        n = NonMaxSuppression(boxes, scores, most)  kept = Gather<axis = 1>(n, two)  y = Gather(x, kept) }"""
+    graph = graphs.graph(text, most=np.int64([most]), two=np.int64(2))
+    boxes = 10 * np.arange(5, dtype=np.float32)[None, :, None] + np.float32([0, 0, 5, 5])
+    samples = [{"boxes": boxes, "scores": abs(graphs.normal(1, 1, 5)), "x": graphs.normal(5, 6, 6)}]
+    for axis, status in ((0, "pass"), (1, "fail")):
+        assert judge(graph, flipping(graph, axis), samples).status == status
+
+
+def flipping(graph, axis):
+    return lambda inputs: {"y": np.flip(graphs.plain(graph, inputs)["y"], axis)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "entry", "rows"),
+    [((1, 9), "y", 1), ((9, 4), "y", 0), ((1, 9, 4), "y", 1), ((3, 9, 4), "y", 1), ((5, 6, 6), "y", 0), ((3, 9), "y@1", 1)],
+)
+def test_any_order_takes_one_axis(shape, entry, rows):
+    text = f"(float[1, {np.prod(shape)}] x) => (float{list(shape)} y) {{ y = Reshape(x, shape) }}"
+    graph, samples = graphs.graph(text, shape=np.int64(shape)), [{"x": graphs.normal(1, np.prod(shape))}]
+    for axis in np.flatnonzero(np.array(shape) > 1):
+        assert judge(graph, flipping(graph, axis), samples, any_order=(entry,)).passed == (axis == rows)

@@ -30,6 +30,8 @@ _NOISY_GAIN = 3.0
 # Any quantized value may flip, so the envelope needs runs in which many do. In a right port few do, so the statistics
 # of a whole output come from further, quieter runs.
 _QUIET_GAIN = 0.25
+_FLOAT_NOISE_PER_STEP = 1e-3
+"""An element that has moved by less than this share of the median has not flipped."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class EnvelopeMaker:
             if gain == 1:
                 overflows = noisy.overflows | overflows
             self._add_run(envelope, in_order_of(plain.outputs, noisy.outputs, request.row_axes), gain, request)
+        for name in self._kinds.quantized & envelope.spread.keys():
+            envelope.spread[name] = _with_unseen_flips(envelope.spread[name])
         descriptions = tuple(self._describe_overflow(name, peak) for name, peak in overflows.items())
         return dataclasses.replace(envelope, overflows=descriptions)
 
@@ -168,6 +172,14 @@ class EnvelopeMaker:
     def _describe_overflow(self, node_name: str, peak: float) -> str:
         node = self._nodes.get(node_name)
         return f"{describe(node) if node else node_name} reaches {peak:.3g}"
+
+
+def _with_unseen_flips(spread: Array) -> Array:
+    """Where most elements have moved by a quantizer's step, the others have only been missed by the runs."""
+    if not spread.size:
+        return spread
+    moved = spread[spread >= _FLOAT_NOISE_PER_STEP * np.median(spread)]
+    return np.asarray(np.maximum(spread, moved.min()))
 
 
 def _deviation(noisy: Array, centre: Array) -> Array:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from convcheck.data.sample import Sample
-from convcheck.envelopes.allowance import LIMIT, difference, finite_size
+from convcheck.envelopes.allowance import LIMIT, Allowance, difference, finite_size
 from convcheck.envelopes.coherence import picked
 from convcheck.envelopes.envelope import Envelope, MakeEnvelope, NoEnvelope
 from convcheck.envelopes.matching import in_order_of
@@ -25,6 +25,7 @@ from convcheck.tensors import Array, Tensors, is_float
 
 _SAME = 2.0**-23
 """The relative difference up to which two float64 results need no envelope."""
+_BEYOND_MORE_RUNS = 8 * LIMIT
 
 
 class PortJudge(Judge):
@@ -188,16 +189,20 @@ class _OwnConstants:
     port: ErrorModel
 
     def __call__(self, case: Case, outputs: Tensors, allowances: Allowances) -> Allowances:
-        own = self.port.envelope(case.sample.inputs, "thorough", "constants")
-        if isinstance(own, NoEnvelope):
-            return {}
-        wider = {}
-        for name in outputs:
-            allowance = allowances[name]
-            unit = np.maximum(allowance.unit, own.spread[name])
-            noise = allowance.noise
-            if noise is not None:
-                sizes = [np.linalg.norm(picked(spread) / noise.scale) for spread in (own.spread[name], allowance.unit)]
-                noise = dataclasses.replace(noise, scale=noise.scale * max(1.0, float(sizes[0] / sizes[1])))
-            wider[name] = dataclasses.replace(allowance, unit=unit, noise=noise)
+        wider: Allowances = {}
+        for effort in ("quick", "thorough"):
+            own = self.port.envelope(case.sample.inputs, effort, "constants")
+            if isinstance(own, NoEnvelope):
+                break
+            wider = {name: _at_least(allowances[name], own.spread[name]) for name in outputs}
+            if all(wider[name].worst(got, case.reference[name]) > _BEYOND_MORE_RUNS for name, got in outputs.items()):
+                break
         return wider
+
+
+def _at_least(allowance: Allowance, spread: Array) -> Allowance:
+    noise = allowance.noise
+    if noise is not None:
+        theirs, ours = (np.linalg.norm(picked(sizes) / noise.scale) for sizes in (spread, allowance.unit))
+        noise = dataclasses.replace(noise, scale=noise.scale * max(1.0, float(theirs / ours)))
+    return dataclasses.replace(allowance, unit=np.maximum(allowance.unit, spread), noise=noise)

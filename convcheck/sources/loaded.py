@@ -14,7 +14,7 @@ from convcheck.sources.identify import ModelRef, find_frontend, is_live_model
 from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions, timings
-from convcheck.user_code import call_user_code, digest_of_user_code, load_object, split_reference
+from convcheck.user_code import call_user_code, digest_of_user_code, load_object, noting_reads, split_reference
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class LoadedSource:
     """The object in a source's worker. For a live model it is in the caller's process."""
 
     def __init__(self, model: ModelRef) -> None:
-        self._source = _load(model)
+        is_users_function = isinstance(model.given, str) and split_reference(model.given)
+        with noting_reads() if is_users_function else contextlib.nullcontext(set()) as self._data_files:
+            self._source = _load(model)
 
     def describe(self) -> Description:
         return self._source.describe()
@@ -66,7 +68,7 @@ class LoadedSource:
         return self._source.has_drawn()
 
     def code_digest(self) -> str:
-        return digest_of_user_code()
+        return digest_of_user_code(self._data_files)
 
     def translate(self, inputs: Tensors, path: Path) -> None:
         storage.save(self._source.translate(inputs), path)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from convcheck import evaluators
+from convcheck import evaluators, registry
 from convcheck.errors import CheckStopped, Unsupported, UsageError, brief
 from convcheck.graph import storage
 from convcheck.graph.decisions import exposing
@@ -11,10 +11,13 @@ from convcheck.graph.draws import with_shared_draws
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, name_of, spec_of, varying_nodes
 from convcheck.graph.origin import Origin, origin_of
-from convcheck.plugins import Description, Intermediate, LoadOptions, Source
+from convcheck.plugins import Backend, Description, Intermediate, LoadOptions, Source
 from convcheck.tensors import Tensors, leaf_paths, to_array
 
 from .legacy import with_channel_slopes
+
+_RUNTIME = "onnxruntime"
+"""The backend that runs a port as a default session does."""
 
 
 class OnnxSource(Source):
@@ -39,7 +42,7 @@ class OnnxSource(Source):
             self._has_drawn = bool(streams)
         if self._has_drawn:
             model, path = self._graph, None
-        evaluator = evaluators.runtime() if options.is_port else evaluators.first()
+        evaluator: Backend = registry.backend_class(_RUNTIME)() if options.is_port else evaluators.first()
         try:
             self._build = evaluator.build(model) if path is None else evaluator.build_from_source(path, (), ())
         except Unsupported as refusal:

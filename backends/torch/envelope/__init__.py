@@ -27,7 +27,7 @@ from .formats import FLOAT32, TF32, Format, format_of, is_float_tensor, truncate
 from .noise import Noise
 from .quantizers import WITHOUT_ROUNDING
 from .sums import Sums, sums_of
-from .traits import EXACT_OPERATORS, find_traits
+from .traits import EXACT_OPERATORS, find_traits, is_table
 
 _MAX_CACHED_WEIGHT_BYTES = 1 << 30
 _Values = MutableMapping[Value, Any]
@@ -61,6 +61,7 @@ class NoisyEvaluator:
             for name, value in scope.initializers.items()
             if value.const_value is not None
         }
+        self._tables = {name for name, value in graph.graph.initializers.items() if is_table(value)}
         self._weight_cache: dict[Value, torch.Tensor] = {}
         self._caches_weights = weight_bytes(graph) <= _MAX_CACHED_WEIGHT_BYTES
         self._sums: dict[Node, Sums] = {}
@@ -143,7 +144,7 @@ class NoisyEvaluator:
 
     def _weight(self, value: Value, run: _Run) -> Any:
         stored_as = format_of(self._weights[name_of(value)].dtype)
-        if run.noise is None or stored_as is FLOAT32:
+        if run.noise is None or stored_as is FLOAT32 or value.name in self._tables:
             return self._load_weight(value)
         if value not in run.half_weights:
             run.half_weights[value] = run.noise.perturb_weight(self._load_weight(value), stored_as)

@@ -17,19 +17,23 @@ class Format:
     storage: torch.dtype
     """The type that holds it, and so gives its range."""
 
-    def rounded(self, x: Tensor) -> Tensor:
-        """Round a float64 tensor to the nearest value of this format."""
-        if self is TF32:
-            return _without_low_bits(x, added=1 << (_TF32_DROPPED_BITS - 1))
-        return x.float().to(self.storage).double()
+    def holds(self, x: Tensor) -> Tensor:
+        """Mark the elements that are exact in this format."""
+        return self._rounded(x.float()) == x
 
     def error(self, x: Tensor, phase: float) -> Tensor:
         """Return the error of rounding `x` on a grid that is stretched by `phase`, which lies between 0.5 and 1.
 
         Like real rounding it is bounded, and equal values get equal errors. Unlike it, it changes with `phase`.
         """
-        error = self.rounded(x * phase).div_(phase).sub_(x)
+        shrunk = x.float() * phase
+        error = self._rounded(shrunk).sub_(shrunk).div_(phase)
         return error.nan_to_num_(0, 0, 0)  # An overflow must not widen the envelope.
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        if self is TF32:
+            return _without_low_bits(x, added=1 << (_TF32_DROPPED_BITS - 1))
+        return x.to(self.storage).float()
 
     def overflows(self, x: Tensor) -> Tensor:
         """Mark the finite elements that become infinite in this format."""
@@ -57,12 +61,12 @@ def is_float_tensor(value: object) -> bool:
 
 def truncated_to_tf32(x: Tensor) -> Tensor:
     """Drop the bits that a tensor core ignores when it is given float32 operands."""
-    return _without_low_bits(x, added=0)
+    return _without_low_bits(x.float(), added=0).double()
 
 
 def _without_low_bits(x: Tensor, added: int) -> Tensor:
-    bits = x.float().contiguous().view(torch.int32)
-    return ((bits + added) & (-1 << _TF32_DROPPED_BITS)).view(torch.float32).double()
+    bits = x.contiguous().view(torch.int32)
+    return ((bits + added) & (-1 << _TF32_DROPPED_BITS)).view(torch.float32)
 
 
 def is_round_number(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .quantizers import BIAS_POSITIONS
 from .sums import SUM_OPERATORS, Sums
 from .traits import EXACT_OPERATORS, Traits
 
-_BASE_NOISE = 4 * FLOAT32.eps
+_BASE_NOISE = 2 * FLOAT32.eps
 """The relative noise of a float32 operator. Libraries' functions err by several units in the last place."""
 _RMS_OF_A_ROUNDING = 0.21
 """The root mean square of the relative error of one rounding, in units of epsilon."""
@@ -30,6 +30,8 @@ _FLIP_NOISE = 0.2
 """The noise on a requantized value, in quantization steps."""
 _COMMON_FLIP_NOISE = 0.04
 """The part of it that all elements share, as from a rounded bias or a fixed-point multiplier."""
+_LARGEST_LITERAL = 1 << 14
+"""A larger constant is taken to be trained weights, and is not searched for numbers that are exact."""
 _RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _SINGLE_SUMS = frozenset(PRODUCT_OPERANDS) - _RECURRENT
 
@@ -45,7 +47,8 @@ class Noise:
 
     def perturb_weight(self, weight: Tensor, stored_as: Format) -> Tensor:
         """Round a half-precision weight again, as a port does that folds it into another."""
-        return torch.where(is_round_number(weight), weight, self._rounded(weight, stored_as))
+        rounded = self._rounded(weight, stored_as)
+        return rounded if weight.numel() > _LARGEST_LITERAL else torch.where(is_round_number(weight), weight, rounded)
 
     def perturb_inputs(self, node: Node, traits: Traits, arguments: list[Any], sums: Sums) -> list[Any]:
         """Return the node's arguments with noise."""
@@ -75,7 +78,9 @@ class Noise:
         """Return the result `y`, at `position` among the node's outputs, with noise added."""
         if traits.requantizes and not is_float_tensor(y) and y.dim() and not self._only_constants:
             return self._with_flips(y)
-        if node.op_type in EXACT_OPERATORS or not is_float_tensor(y) or y.numel() == 0:
+        if traits.reads_table:
+            return self.perturb_weight(y, traits.results[position])
+        if node.op_type in EXACT_OPERATORS or traits.makes_table or not is_float_tensor(y) or y.numel() == 0:
             return y
         result_format = self._format(traits, position)
         if node.op_type in SUM_OPERATORS:
@@ -83,11 +88,11 @@ class Noise:
             if result_format is not FLOAT32:
                 noisy = self._rounded(noisy, result_format, _half_roundings(node))
         elif result_format is FLOAT32:
-            noisy = torch.where(y.float() != y, self._with_relative_noise(y, _BASE_NOISE), y)
+            noisy = torch.where(FLOAT32.holds(y), y, self._with_relative_noise(y, _BASE_NOISE))
+        elif traits.is_varying or y.numel() <= _LARGEST_LITERAL:
+            noisy = torch.where(result_format.holds(y), y, self._rounded(y, result_format, _half_roundings(node)))
         else:
-            noisy = torch.where(
-                result_format.rounded(y) != y, self._rounded(y, result_format, _half_roundings(node)), y
-            )
+            noisy = self._rounded(y, result_format)
         if (error := self._algorithm_error(node, traits, arguments, y, result_format)) is not None:
             noisy.addcmul_(error, self._draws.gaussian(y), value=self._gain)
         return _in_float32(noisy, y) if result_format is FLOAT32 else noisy

@@ -33,6 +33,9 @@ class Traits:
     """The positions of the inputs that do not."""
     is_foldable: bool
     """Whether it is a sum or difference that a converter can merge into a later linear operator."""
+    makes_table: bool
+    reads_table: bool
+    """Whether it looks up rows of a half-precision table. Only those get the table's noise, to save time."""
     requantizes: bool
     """Whether it is an integer kernel, or a quantizer that reads already quantized data.
 
@@ -63,9 +66,21 @@ def find_traits(graph: Graph) -> dict[str, Traits]:
             is_varying=is_varying,
             constants=frozenset(position for position, value in enumerate(node.inputs) if is_constant(value)),
             is_foldable=is_varying and node.op_type in ("Add", "Sub") and _feeds_linear_operator(node),
+            makes_table=is_table(node.outputs[0]),
+            reads_table=node.op_type == "Gather" and is_table(node.inputs[0]),
             requantizes=node.op_type.startswith("QLinear") or reads_quantized,
         )
     return traits
+
+
+def is_table(value: Value | None) -> bool:
+    """Tell whether a value is a half-precision weight, or the cast of a weight, that only lookups read."""
+    if value is None or format_of(value.dtype) is FLOAT32 or value.is_graph_output():
+        return False
+    node = value.producer()
+    weight = node.inputs[0] if node is not None and node.op_type == "Cast" else value
+    is_weight = weight is not None and weight.const_value is not None
+    return is_weight and all(use.node.op_type == "Gather" and use.idx == 0 for use in value.uses())
 
 
 def _feeds_linear_operator(node: Node) -> bool:
