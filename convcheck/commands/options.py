@@ -150,7 +150,12 @@ class Tolerances(TypedDict, total=False):
     rtol: Annotated[float | None, Option(float, "X", "Judge by this relative tolerance, not by the envelope.")]
     any_order: Annotated[
         NameList | None,
-        Option(str, "OUTPUT,…", "Outputs whose rows may come in any order, together.", suite_type=str | list[str]),
+        Option(
+            str,
+            "OUTPUT,…",
+            "Outputs whose rows may come in any order, together. OUTPUT@AXIS gives the rows' axis.",
+            suite_type=str | list[str],
+        ),
     ]
     max_accuracy_drop: Annotated[
         float | str | None,
