@@ -54,7 +54,9 @@ def _show_if_misjudged(trial: Trial) -> None:
         must_be_caught = trial.effect >= (MUST_BE_CAUGHT if trial.arithmetic == "fp32" else 0.1)
         if check.passed if must_be_caught else not trial.effect and not check.passed:
             title = f"seed {trial.seed} in {trial.arithmetic} as a {form}, effect {trial.effect:.2g}"
-            print(f"{title}: {check.status}, z = {check.outputs[0].z}, {check.message}: {trial.description}", flush=True)
+            print(
+                f"{title}: {check.status}, z = {check.outputs[0].z}, {check.message}: {trial.description}", flush=True
+            )
 
 
 def main() -> None:

@@ -96,11 +96,11 @@ def as_stored(graph: Graph, precision: Precision) -> Graph:
     narrowed = with_precision(graph, precision).graph
     for node in list(narrowed.graph):
         result = node.outputs[0]
-        if node.op_type == "Cast" and result.dtype == HALVES[precision]:
-            if (weight := constant(node.inputs[0])) is not None:
-                tensor = ir.tensor(weight.astype(HALVES[precision].numpy()))
-                stored = ir.val(f"{result.name}/stored", tensor.dtype, weight.shape, const_value=tensor)
-                narrowed.graph.register_initializer(stored)
-                result.replace_all_uses_with(stored)
+        is_narrowing = node.op_type == "Cast" and result.dtype == HALVES[precision]
+        if is_narrowing and (weight := constant(node.inputs[0])) is not None:
+            tensor = ir.tensor(weight.astype(HALVES[precision].numpy()))
+            stored = ir.val(f"{result.name}/stored", tensor.dtype, weight.shape, const_value=tensor)
+            narrowed.graph.register_initializer(stored)
+            result.replace_all_uses_with(stored)
     remove_dead_nodes(narrowed)
     return narrowed

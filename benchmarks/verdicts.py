@@ -112,7 +112,9 @@ def _with_one_wrong_element(study: Study, correct: list[Tensors], random: np.ran
     return outputs
 
 
-def resolution(study: Study, precision: Precision, mutation: Callable[..., bool], likely: float, with_graph: bool) -> str:
+def resolution(
+    study: Study, precision: Precision, mutation: Callable[..., bool], likely: float, with_graph: bool
+) -> str:
     """Find the smallest error in one layer's weights from which on it is caught."""
 
     def is_caught(share: float) -> bool:
@@ -134,7 +136,9 @@ def _resolution_rows(name: str, study: Study) -> Iterator[str]:
     quantized = in_int8(study.graph, study.samples)
     int8_study = Study(quantized, study.samples, evaluators.first().build(quantized).run)
     for form, with_graph in (("graph", True), ("callable", False)):
-        cells = [resolution(study, precision, inexact_weights, _LIKELY[precision], with_graph) for precision in _PRECISIONS]
+        cells = [
+            resolution(study, precision, inexact_weights, _LIKELY[precision], with_graph) for precision in _PRECISIONS
+        ]
         cells.append(resolution(int8_study, "fp32", inexact_int8_weights, 0.03, with_graph))
         yield f"| {name}, {form} | {' | '.join(cells)} |"
 
@@ -163,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     false_alarms = Table("False alarms in")
     faults_caught = Table("Faults caught")
-    resolution_rows = []
+    resolution_rows: list[str] = []
     models = (TRAINED | EDGE_CASES) if "healthy" in arguments.parts else TRAINED
     for name, make in models.items():
         if not re.search(arguments.match, name):

@@ -6,7 +6,7 @@ framework at the top. It imports it inside its methods, which run in a worker pr
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, runtime_checkable
@@ -491,5 +491,10 @@ Rounding = Literal["typical", "noisy", "constants", "truncating", "overflowing"]
 class RoundingEvaluator(NoisyEvaluator, Protocol):
     """An evaluator that knows each kind of `Rounding`. Without one, the checks that need the others are not made."""
 
-    def run_with(self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
-        """Run the graph as `run` does, which stands for `typical`."""
+    def run_with(
+        self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float = 1.0, settled: Collection[str] = ()
+    ) -> NoisyRun:
+        """Run the graph as `run` does, which stands for `typical`.
+
+        `settled` names the half-precision weights that are rounded to nearest in every run, and get no noise.
+        """

@@ -118,7 +118,8 @@ def test_a_full_disk_leaves_the_check_incomplete(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cause", "is_accident"), [(MemoryError(), True), (OSError(28, "No space left on device"), True), (KeyError(), False)]
+    ("cause", "is_accident"),
+    [(MemoryError(), True), (OSError(28, "No space left on device"), True), (KeyError(), False)],
 )
 def test_an_accident_is_known_through_the_error_that_wraps_it(cause, is_accident):
     error = Unsupported("the exporter refuses the model")

@@ -89,6 +89,21 @@ def test_a_graph_shows_a_fault_that_quantization_hides_in_the_outputs():
     assert "in float64" in checks[1].message
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_the_rounding_of_a_ports_right_weights_does_not_hide_a_wrong_layer(precision, dtype):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(64, 64, bias=False), nn.LayerNorm(64)) for _ in range(16)]
+    source = nn.Sequential(*blocks).eval()
+    rescaled, wrong = copy.deepcopy(source), copy.deepcopy(source)
+    rescaled[3][1].weight.data *= 3  # The next layer undoes it, and has other roundings than the source's.
+    rescaled[4][0].weight.data /= 3
+    wrong[4][0].weight.data *= 1 + 0.75 * torch.finfo(dtype).eps * torch.randn(64, 64).sign()
+    ports = [port.to(dtype) for port in (copy.deepcopy(source), rescaled, wrong)]
+    checks = convcheck.compare(source, normal(16, 64), against=ports, precision=precision, locate=False).checks
+    assert [check.status for check in checks] == ["pass", "pass", "fail"]
+    assert "in float64" in checks[2].message
+
+
 def test_a_float32_failure_names_the_precisions_that_would_pass():
     wrong = network()
     wrong[0].weight.data *= 1.2

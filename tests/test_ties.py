@@ -90,7 +90,9 @@ def test_a_reference_that_differs_from_itself_is_reported_as_such():
 
 
 def test_a_value_that_only_the_graph_gives_is_no_tie():
-    graph = graphs.graph("(float[64, 64] x) => (bool[64, 64] y) { a = Mul(x, k)  y = Greater(a, k) }", k=np.float32(1.1))
+    graph = graphs.graph(
+        "(float[64, 64] x) => (bool[64, 64] y) { a = Mul(x, k)  y = Greater(a, k) }", k=np.float32(1.1)
+    )
     x = graphs.normal(64, 64)
     x[0, 0] = 1 + 1e-7  # One true tie, so that the noisy runs differ.
     faithful = lambda inputs: graphs.plain(graph, inputs)  # noqa: E731
@@ -124,7 +126,14 @@ def flipping(graph, axis):
 
 @pytest.mark.parametrize(
     ("shape", "entry", "rows"),
-    [((1, 9), "y", 1), ((9, 4), "y", 0), ((1, 9, 4), "y", 1), ((3, 9, 4), "y", 1), ((5, 6, 6), "y", 0), ((3, 9), "y@1", 1)],
+    [
+        ((1, 9), "y", 1),
+        ((9, 4), "y", 0),
+        ((1, 9, 4), "y", 1),
+        ((3, 9, 4), "y", 1),
+        ((5, 6, 6), "y", 0),
+        ((3, 9), "y@1", 1),
+    ],
 )
 def test_any_order_takes_one_axis(shape, entry, rows):
     text = f"(float[1, {np.prod(shape)}] x) => (float{list(shape)} y) {{ y = Reshape(x, shape) }}"

@@ -19,10 +19,10 @@ def convolution(random: Random, x: Array) -> Block | None:
     stride = pick(random, 1, 1, 2) if side >= 8 else 1
     filters = channels if groups > 1 else pick(random, 4, 8, 16, 32)
     weight = weights(random, (filters, channels // groups, size, size), channels // groups * size * size, x)
-    bias = np.float32(random.normal(0, pick(random, 0.0, 0.3), filters))
+    bias = random.normal(0, pick(random, 0.0, 0.3), filters).astype(np.float32)
     attributes = {"pads": [size // 2] * 4, "strides": [stride] * 2, "group": groups}
-    scale, shift, mean = np.float32(random.normal([[1], [0], [0]], 0.25, (3, filters)))
-    variance = np.float32(random.uniform(0.5, 2, filters))
+    scale, shift, mean = np.asarray(random.normal([[1], [0], [0]], 0.25, (3, filters)), np.float32)
+    variance = random.uniform(0.5, 2, filters).astype(np.float32)
     has_norm = random.random() < 0.5
 
     def normalized(form: Form) -> Form:

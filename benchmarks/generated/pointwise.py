@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from convcheck.tensors import Array
 
 from .writer import Block, Form, Random, Writer, along_channels, pick
@@ -31,10 +29,7 @@ _ACTIVATIONS: dict[str, tuple[Form, Form]] = {
     "Clip": (lambda w, v: w("Clip", v, 0.0, 1.5), lambda w, v: w("Min", w("Relu", v), 1.5)),
     "LeakyRelu": (lambda w, v: w("LeakyRelu", v, alpha=0.1), lambda w, v: w("Max", v, w("Mul", v, 0.1))),
     "PRelu": (lambda w, v: w("PRelu", v, [0.2]), lambda w, v: w("Add", w("Mul", w("Relu", v), 0.8), w("Mul", v, 0.2))),
-    "Sigmoid": (
-        lambda w, v: w("Sigmoid", v),
-        lambda w, v: w("Add", w("Mul", w("Tanh", w("Mul", v, 0.5)), 0.5), 0.5),
-    ),
+    "Sigmoid": (lambda w, v: w("Sigmoid", v), lambda w, v: w("Add", w("Mul", w("Tanh", w("Mul", v, 0.5)), 0.5), 0.5)),
     "Tanh": (lambda w, v: w("Tanh", v), lambda w, v: w("Sub", w("Mul", w("Sigmoid", w("Add", v, v)), 2.0), 1.0)),
     "Gelu": (
         lambda w, v: w("Gelu", v),

@@ -96,7 +96,7 @@ class PortCandidate(Candidate):
         if isinstance(own, NoEnvelope):
             return own
         centre, spread = (pairing.as_source(arrays, self._last_reference) for arrays in (own.centre, own.spread))
-        return Envelope(centre, own.kinds, own.overflows, spread)
+        return Envelope(centre, own.kinds, own.overflows, spread, half_weights=own.half_weights)
 
     def trace(self, pool: WorkerPool, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Intermediates]:
         """Run one sample. Return the port's outputs under the reference's names, and its intermediate tensors."""

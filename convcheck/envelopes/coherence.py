@@ -88,8 +88,14 @@ class NoiseSample:
         return dataclasses.replace(self, scale=self.scale * np.hypot(1, min(share, 1.0)))
 
     def with_more_noise(self, noise: Array) -> "NoiseSample":
-        """Allow for further noise, whose RMS is given for every element of the output."""
-        return dataclasses.replace(self, scale=np.hypot(self.scale, scale_of(picked(noise))))
+        """Allow for the noise of a check's activations, whose RMS is given for every element of the output.
+
+        The runs have some of it already. So only that part is added which the limit's margin does not cover.
+        """
+        variance = np.square(scale_of(picked(noise)))
+        share = np.mean(variance / np.square(self.scale))
+        uncovered = 1 - (_RMS_MARGIN**2 - 1) / share if share > _RMS_MARGIN**2 - 1 else 0.0
+        return dataclasses.replace(self, scale=np.sqrt(np.square(self.scale) + uncovered * variance))
 
 
 @dataclass(frozen=True)

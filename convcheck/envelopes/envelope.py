@@ -12,6 +12,7 @@ from convcheck.envelopes.coherence import picked
 from convcheck.envelopes.matching import RowAxes, in_order_of
 from convcheck.errors import Unsupported, is_out_of_room
 from convcheck.graph import decisions
+from convcheck.graph.half_weights import HalfWeight, half_weights
 from convcheck.graph.model import Graph, all_nodes
 from convcheck.graph.origin import describe
 from convcheck.plugins import NoisyEvaluator, NoisyRun, Rounding, RoundingEvaluator
@@ -39,6 +40,8 @@ class EnvelopeRequest:
     effort: Effort = "quick"
     rounding: Rounding = "typical"
     row_axes: RowAxes = ()
+    shared_weights: tuple[str, ...] = ()
+    """The digests of the half-precision weights that a port has too. Their rounding is known, and is no noise."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Envelope:
     """The remaining outputs, which are integers or booleans, of each noisy run in which they left the centre."""
     resized: list[Tensors] = field(default_factory=list)
     """The noisy runs in which an output had another shape, as when a detection fell below its threshold."""
+    half_weights: tuple[HalfWeight, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class EnvelopeMaker:
         self._kinds = OutputKinds.of(graph)
         self._in_steps = decisions.quantized_outputs(graph)
         self._has_jumps = decisions.has_jumps(graph)
+        self._half_weights = half_weights(graph)
         score_names = {chooser.scores for chooser in self._kinds.choosers.values()}
         self._evaluator = evaluator(decisions.exposing(graph, score_names))
         self._nodes = {node.name: node for node in all_nodes(graph)}
@@ -110,10 +115,10 @@ class EnvelopeMaker:
             return NoEnvelope("the plug-in in the role 'envelope' models only typical rounding")
         if request.rounding == "constants" and self._kinds.rounds_by_hand:
             return NoEnvelope("a graph rounds its activations with Round, Floor or Ceil")
-        run = functools.partial(self._run, request.rounding, inputs)
+        run = functools.partial(self._run, request, inputs)
         plain = run(None, 1.0)
         overflows = dict(plain.overflows)
-        envelope = Envelope(plain.outputs, self._kinds, ())
+        envelope = Envelope(plain.outputs, self._kinds, (), half_weights=self._half_weights)
         for name, array in plain.outputs.items():
             if request.effort != "plain" and (is_float(array.dtype) or name in self._in_steps):
                 envelope.spread[name] = np.zeros(array.shape)
@@ -132,9 +137,10 @@ class EnvelopeMaker:
         descriptions = tuple(self._describe_overflow(name, peak) for name, peak in overflows.items())
         return dataclasses.replace(envelope, overflows=descriptions)
 
-    def _run(self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float) -> NoisyRun:
-        if isinstance(self._evaluator, RoundingEvaluator) and rounding != "typical":
-            return self._evaluator.run_with(rounding, inputs, seed, gain)
+    def _run(self, request: EnvelopeRequest, inputs: Tensors, seed: int | None, gain: float) -> NoisyRun:
+        if isinstance(self._evaluator, RoundingEvaluator) and request.rounding != "typical":
+            settled = {weight.name for weight in self._half_weights if weight.digest in request.shared_weights}
+            return self._evaluator.run_with(request.rounding, inputs, seed, gain, settled)
         return self._evaluator.run(inputs, seed, gain)
 
     def _gains(self, request: EnvelopeRequest) -> Iterator[float]:

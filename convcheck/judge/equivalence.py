@@ -15,6 +15,7 @@ from convcheck.envelopes.coherence import picked
 from convcheck.envelopes.envelope import Envelope, MakeEnvelope, NoEnvelope
 from convcheck.envelopes.matching import in_order_of
 from convcheck.errors import counted
+from convcheck.graph.half_weights import shared_digests
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import MIN_MEASURED, ErrorModel, matches_roughly
 from convcheck.judge.judge import Judge
@@ -151,8 +152,10 @@ class PortJudge(Judge):
     def _compare_functions(self, case: Case, outputs: Tensors, plain: Envelope) -> None:
         """Compare the two graphs, in the outputs that the port's graph is known to stand for."""
         inputs = case.sample.inputs
+        if plain.half_weights and not self._compared:
+            self._share_weights(inputs, plain)
         ours = self._functions.error_model.envelope(inputs, "plain")
-        is_plain = not plain.kinds.quantized and not plain.kinds.rounds_by_hand
+        is_plain = not (plain.kinds.quantized or plain.kinds.rounds_by_hand or plain.half_weights)
         theirs = plain if is_plain else self._port.envelope(inputs, "plain", "constants")
         if isinstance(ours, NoEnvelope) or isinstance(theirs, NoEnvelope):
             self._why_not_compared = next(run.reason for run in (ours, theirs) if isinstance(run, NoEnvelope))
@@ -170,6 +173,13 @@ class PortJudge(Judge):
         self._compared += 1
         if got:
             self._functions.add_sample(Case(case.sample, expected), got)
+
+    def _share_weights(self, inputs: Tensors, port: Envelope) -> None:
+        """Find the weights that the port has only rounded. Both graphs take those rounded, so they hide no fault."""
+        source = self._functions.error_model.envelope(inputs, "plain")
+        if isinstance(source, Envelope):
+            shared = shared_digests(source.half_weights, port.half_weights)
+            self._functions.error_model.stats.shared_weights = self._port.stats.shared_weights = shared
 
 
 def _where_it_shows(port: Array, source: Array, real_error: Array) -> Array:

@@ -48,6 +48,8 @@ class ErrorStats:
     """The first sample on which a node overflowed."""
     tolerances_only: bool = False
     """Whether the user's tolerances replace the envelope for every output."""
+    shared_weights: tuple[str, ...] = ()
+    """The digests of the half-precision weights that both the source and a port have."""
 
 
 @dataclass(eq=False)
@@ -71,7 +73,8 @@ class ErrorModel:
 
     def envelope(self, inputs: Tensors, effort: Effort, rounding: Rounding | None = None) -> Envelope | NoEnvelope:
         """Compute an envelope, and remember if an accident prevents that."""
-        envelope = self.make_envelope(inputs, EnvelopeRequest(effort, rounding or self.rounding, self.rules.row_axes))
+        request = EnvelopeRequest(effort, rounding or self.rounding, self.rules.row_axes, self.stats.shared_weights)
+        envelope = self.make_envelope(inputs, request)
         if isinstance(envelope, NoEnvelope) and envelope.is_accident:
             self.stats.accident = self.stats.accident or envelope.reason
         return envelope

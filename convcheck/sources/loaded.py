@@ -46,7 +46,8 @@ class LoadedSource:
 
     def __init__(self, model: ModelRef) -> None:
         is_users_function = isinstance(model.given, str) and split_reference(model.given)
-        with noting_reads() if is_users_function else contextlib.nullcontext(set()) as self._data_files:
+        with contextlib.ExitStack() as stack:
+            self._data_files = stack.enter_context(noting_reads()) if is_users_function else set()
             self._source = _load(model)
 
     def describe(self) -> Description:

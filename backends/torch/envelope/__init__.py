@@ -4,7 +4,7 @@ import math
 import warnings
 import zlib
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ _Values = MutableMapping[Value, Any]
 class _Run:
     rounding: Rounding
     noise: Noise | None
+    settled: Collection[str]
     overflows: dict[str, float] = field(default_factory=dict)
     """The ids of the nodes whose results overflow their type, with the largest magnitude of each."""
     half_weights: _Values = field(default_factory=dict)
@@ -71,10 +72,12 @@ class NoisyEvaluator:
         """Run the graph with noise drawn from `seed` and scaled by `gain`, or without noise if `seed` is None."""
         return self.run_with("typical", inputs, seed, gain)
 
-    def run_with(self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
+    def run_with(
+        self, rounding: Rounding, inputs: Tensors, seed: int | None, gain: float = 1.0, settled: Collection[str] = ()
+    ) -> NoisyRun:
         main_graph = self._graph.graph
         noise = None if seed is None else Noise(Draws(seed, _checksum(inputs)), gain, rounding)
-        run = _Run(rounding, noise)
+        run = _Run(rounding, noise, settled)
         arguments = [_to_float64(to_tensor(inputs[name_of(value)])) for value in main_graph.inputs]
         try:
             with torch.inference_mode():
@@ -118,9 +121,11 @@ class NoisyEvaluator:
             self._sums[node] = sums_of(node, arguments, results[0])
         for position, (value, result) in enumerate(zip(node.outputs, results, strict=False)):
             result = _to_float64(result)
-            if run.noise is None:
+            if value.name in run.settled:
+                result = result.to(traits.results[position].storage).double()
+            elif run.noise is None:
                 result = self._check_range(node, result, traits.results[position], run)
-            else:
+            elif not (traits.reads_table and reads(node)[0].name in run.settled):
                 result = run.noise.perturb_output(node, traits, arguments, position, result, sums)
             values[value] = result
 
@@ -144,7 +149,7 @@ class NoisyEvaluator:
 
     def _weight(self, value: Value, run: _Run) -> Any:
         stored_as = format_of(self._weights[name_of(value)].dtype)
-        if run.noise is None or stored_as is FLOAT32 or value.name in self._tables:
+        if run.noise is None or stored_as is FLOAT32 or value.name in self._tables or value.name in run.settled:
             return self._load_weight(value)
         if value not in run.half_weights:
             run.half_weights[value] = run.noise.perturb_weight(self._load_weight(value), stored_as)

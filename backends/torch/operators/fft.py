@@ -12,7 +12,8 @@ def dft(
 ) -> Tensor:
     signal = torch.view_as_complex(x.double().contiguous()) if x.shape[-1] == 2 else x[..., 0].double()
     if inverse and onesided:
-        return torch.fft.irfft(signal, length, axis % x.dim())[..., None].to(x.dtype)
+        samples: Tensor = torch.fft.irfft(signal, length, axis % x.dim())
+        return samples[..., None].to(x.dtype)
     forward = torch.fft.rfft if onesided else torch.fft.fft
     transform = torch.fft.ifft if inverse else forward
     return torch.view_as_real(transform(signal, length, axis % x.dim())).to(x.dtype)
