@@ -104,6 +104,32 @@ def test_the_rounding_of_a_ports_right_weights_does_not_hide_a_wrong_layer(preci
     assert "in float64" in checks[2].message
 
 
+class SeluByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.tensor(1.0507010))
+        self.register_buffer("alpha", torch.tensor(1.6732632))
+
+    def forward(self, x):
+        return self.gain * torch.where(x > 0, x, self.alpha * x.clamp(max=0).expm1())
+
+
+class ChannelsLast(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, ChannelsLast])
+def test_a_ports_own_constants_may_move_all_outputs_one_way_and_across_a_relu(container):
+    torch.manual_seed(0)
+    source = nn.Sequential(nn.Conv2d(4, 16, 3, padding=1), nn.SELU(), nn.Conv2d(16, 16, 1), nn.ReLU()).eval()
+    port = container(*copy.deepcopy(source))
+    port[1] = SeluByHand()
+    check = convcheck.compare(source, normal(4, 4, 48, 48), against=port.half().eval(), precision="fp16").checks[0]
+    assert check.status == "pass"
+    assert any("the same function" in note for note in check.notes)
+
+
 def test_a_float32_failure_names_the_precisions_that_would_pass():
     wrong = network()
     wrong[0].weight.data *= 1.2

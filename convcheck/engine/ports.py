@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
+
 from convcheck.build.requests import BuildInfo
 from convcheck.engine.candidate import Candidate, History, Task
 from convcheck.engine.envelopes import Envelopes
@@ -90,13 +92,17 @@ class PortCandidate(Candidate):
             except OSError as error:
                 return NoEnvelope(brief(error), is_accident=True)
             self._translations = Translations(port, folder, model.translations.cache)
-        request = dataclasses.replace(request, row_axes=())
+        request = dataclasses.replace(request, row_axes=(), channel_moves=pairing.channel_moves)
         exact_inputs = pairing.feed(inputs, rounds=False)
         own = envelopes.of_model(self._translations, "fp32", None, exact_inputs, request, pairing.feed(inputs))
         if isinstance(own, NoEnvelope):
             return own
-        centre, spread = (pairing.as_source(arrays, self._last_reference) for arrays in (own.centre, own.spread))
-        return Envelope(centre, own.kinds, own.overflows, spread, half_weights=own.half_weights)
+        runs = {name: np.array(deviations) for name, deviations in own.deviations.items()}
+        centre, spread, runs = (
+            pairing.as_source(part, self._last_reference) for part in (own.centre, own.spread, runs)
+        )
+        deviations = {name: list(rows) for name, rows in runs.items()}
+        return Envelope(centre, own.kinds, own.overflows, spread, deviations, half_weights=own.half_weights)
 
     def trace(self, pool: WorkerPool, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Intermediates]:
         """Run one sample. Return the port's outputs under the reference's names, and its intermediate tensors."""

@@ -87,6 +87,17 @@ class NoiseSample:
         share = _rms(self.errors(reference, centre).got) / _rms(self.runs).mean()
         return dataclasses.replace(self, scale=self.scale * np.hypot(1, min(share, 1.0)))
 
+    def with_runs(self, deviations: Sequence[Array]) -> "NoiseSample":
+        """Take the runs of a port's own graph, whose errors may go together in other ways. Ours top them up."""
+        count = min(len(deviations), len(self.runs))
+        if count < _MIN_RUNS:
+            return self
+        theirs, ours = np.array(deviations[:count]) / self.scale, self.runs[:count]
+        ratio = np.linalg.norm(theirs) / np.linalg.norm(ours)
+        growth = max(ratio, 1.0)
+        runs = (theirs + np.sqrt(max(1 - ratio**2, 0.0)) * ours) / growth
+        return NoiseSample(self.scale * growth, runs.astype(np.float32))
+
     def with_more_noise(self, noise: Array) -> "NoiseSample":
         """Allow for the noise of a check's activations, whose RMS is given for every element of the output.
 

@@ -42,6 +42,8 @@ class EnvelopeRequest:
     row_axes: RowAxes = ()
     shared_weights: tuple[str, ...] = ()
     """The digests of the half-precision weights that a port has too. Their rounding is known, and is no noise."""
+    channel_moves: tuple[tuple[str, int, int], ...] = ()
+    """For each output of a port in another layout: its channel axis, and the source's. Deviations follow the source."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ class EnvelopeMaker:
         same_shape = {name: array for name, array in outputs.items() if array.shape == envelope.centre[name].shape}
         if len(same_shape) < len(outputs):
             envelope.resized.append(outputs)
+        moves = {name: (axis, source_axis) for name, axis, source_axis in request.channel_moves}
         changed = {}
         for name, array in same_shape.items():
             if name in envelope.spread:
@@ -163,7 +166,8 @@ class EnvelopeMaker:
                 amplification = 1.0 if request.rounding == "noisy" else max(gain, 1.0)
                 envelope.spread[name] = np.maximum(envelope.spread[name], np.abs(deviation) / amplification)
                 if gain == self._gain_for_statistics(name):
-                    envelope.deviations.setdefault(name, []).append(picked(deviation).astype(np.float32))
+                    as_source = np.moveaxis(deviation, *moves[name]) if name in moves else deviation
+                    envelope.deviations.setdefault(name, []).append(picked(as_source).astype(np.float32))
             elif not np.array_equal(array, envelope.centre[name]):
                 changed[name] = array
         if changed:

@@ -11,7 +11,6 @@ import numpy as np
 
 from convcheck.data.sample import Sample
 from convcheck.envelopes.allowance import LIMIT, Allowance, difference, finite_size
-from convcheck.envelopes.coherence import picked
 from convcheck.envelopes.envelope import Envelope, MakeEnvelope, NoEnvelope
 from convcheck.envelopes.matching import in_order_of
 from convcheck.errors import counted
@@ -204,15 +203,12 @@ class _OwnConstants:
             own = self.port.envelope(case.sample.inputs, effort, "constants")
             if isinstance(own, NoEnvelope):
                 break
-            wider = {name: _at_least(allowances[name], own.spread[name]) for name in outputs}
+            wider = {name: _at_least(allowances[name], own, name) for name in outputs}
             if all(wider[name].worst(got, case.reference[name]) > _BEYOND_MORE_RUNS for name, got in outputs.items()):
                 break
         return wider
 
 
-def _at_least(allowance: Allowance, spread: Array) -> Allowance:
-    noise = allowance.noise
-    if noise is not None:
-        theirs, ours = (np.linalg.norm(picked(sizes) / noise.scale) for sizes in (spread, allowance.unit))
-        noise = dataclasses.replace(noise, scale=noise.scale * max(1.0, float(theirs / ours)))
-    return dataclasses.replace(allowance, unit=np.maximum(allowance.unit, spread), noise=noise)
+def _at_least(allowance: Allowance, own: Envelope, name: str) -> Allowance:
+    noise = allowance.noise and allowance.noise.with_runs(own.deviations.get(name, ()))
+    return dataclasses.replace(allowance, unit=np.maximum(allowance.unit, own.spread[name]), noise=noise)

@@ -108,12 +108,14 @@ class _MeasuredNoise:
 
 
 def _with_noise(allowance: Allowance, noise: Array, ceiling: Array) -> Allowance:
-    # A dozen runs can miss an element's noise, so it gets at least the share of its ceiling that a typical one has.
-    has_ceiling = ceiling > 0
-    share = np.median(noise[has_ceiling] / ceiling[has_ceiling]) if has_ceiling.any() else 0.0
-    noise = np.minimum(np.maximum(noise, share * ceiling), ceiling / _SPREAD_PER_DEVIATION / _CEILING_PER_SPREAD)
-    unit = np.hypot(allowance.unit, _SPREAD_PER_DEVIATION * noise)
-    return dataclasses.replace(allowance, unit=unit, noise=allowance.noise and allowance.noise.with_more_noise(noise))
+    most = ceiling / _SPREAD_PER_DEVIATION / _CEILING_PER_SPREAD
+    noise = np.minimum(noise, most)
+    shares = noise[most > 0] / most[most > 0] if most.any() else np.zeros(1)
+    # A dozen runs can miss an element's noise, as behind a ReLU. So it gets the share of its ceiling that others have.
+    typical = np.maximum(noise, np.median(shares) * most)
+    largest = np.maximum(typical, np.sqrt(np.square(shares).mean()) * most)
+    unit = np.hypot(allowance.unit, _SPREAD_PER_DEVIATION * largest)
+    return dataclasses.replace(allowance, unit=unit, noise=allowance.noise and allowance.noise.with_more_noise(typical))
 
 
 def nudged(inputs: Tensors, share: float, random: np.random.Generator) -> Tensors:

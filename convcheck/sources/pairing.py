@@ -40,6 +40,8 @@ class Pairing:
 
     def __init__(self, label: str, port: Description, name_map: Mapping[str, str]) -> None:
         self.notes: list[str] = []
+        self.channel_moves: tuple[tuple[str, int, int], ...] = ()
+        """Each output of the last run that was transposed, with its channel axis and the source's."""
         self._label = label
         self._port = port
         self._name_map = name_map
@@ -53,6 +55,12 @@ class Pairing:
         results = self._first_run(runner, inputs) if self._inputs is None else runner(self.feed(inputs))
         if self._outputs is None:
             self._outputs = self.pair_outputs(results, reference)
+        if self._layout is not None:
+            self.channel_moves = tuple(
+                (theirs, self._layout.port_axis, self._layout.source_axis)
+                for ours, theirs in self._outputs.items()
+                if theirs in results and ours in reference and self._is_transposed(results[theirs], reference[ours])
+            )
         return self.as_source(results, reference)
 
     def as_source(self, results: Tensors, reference: Tensors) -> Tensors:
@@ -155,10 +163,12 @@ class Pairing:
         return cast
 
     def _in_source_layout(self, result: Array, reference: Array) -> Array:
+        return self._layout.to_source(result) if self._layout and self._is_transposed(result, reference) else result
+
+    def _is_transposed(self, result: Array, reference: Array) -> bool:
         if self._layout is None or reference.ndim <= 2:
-            return result
-        is_in_port_layout = result.shape == self._layout.to_port(reference).shape
-        return self._layout.to_source(result) if is_in_port_layout else result
+            return False
+        return result.shape == self._layout.to_port(reference).shape
 
     def _pair_inputs(self, inputs: Tensors) -> dict[str, TensorSpec]:
         specs = {spec.name: spec for spec in self._port.inputs}

@@ -1,5 +1,6 @@
 """The role `envelope`: runs a graph in float64, node by node, and adds rounding noise at each node."""
 
+import functools
 import math
 import warnings
 import zlib
@@ -24,6 +25,7 @@ from ..arrays import share_as_tensor, to_tensor
 from ..binding import bind, lacks, resolve_argument
 from .draws import Draws
 from .formats import FLOAT32, TF32, Format, format_of, is_float_tensor, truncated_to_tf32
+from .kinks import last_kinks, with_hidden_noise
 from .noise import Noise
 from .quantizers import WITHOUT_ROUNDING
 from .sums import Sums, sums_of
@@ -67,6 +69,8 @@ class NoisyEvaluator:
         self._caches_weights = weight_bytes(graph) <= _MAX_CACHED_WEIGHT_BYTES
         self._sums: dict[Node, Sums] = {}
         """Measured in a sample's plain run, for its noisy runs."""
+        self._kink_arguments: dict[Node, list[Any]] = {node: [] for node in last_kinks(self._graph)}
+        """Kept from the plain run likewise."""
 
     def run(self, inputs: Tensors, seed: int | None, gain: float = 1.0) -> NoisyRun:
         """Run the graph with noise drawn from `seed` and scaled by `gain`, or without noise if `seed` is None."""
@@ -115,6 +119,10 @@ class NoisyEvaluator:
             function = WITHOUT_ROUNDING.get(node.op_type, function)
 
         results = function(*arguments, **keywords)
+        if node in self._kink_arguments and run.noise is None:
+            self._kink_arguments[node] = arguments
+        elif exact := self._kink_arguments.get(node):
+            results = with_hidden_noise(functools.partial(function, **keywords), exact, arguments, results)
         if not call.returns_tuple:
             results = (results,)
         if run.noise is None:

@@ -13,7 +13,7 @@ from convcheck.plugins import Rounding
 
 from .algorithms import ABSOLUTE_ERROR_OPERATORS, algorithm_error, tile_level
 from .draws import Draws
-from .formats import FLOAT32, Format, is_float_tensor, is_round_number
+from .formats import BFLOAT16, FLOAT16, FLOAT32, Format, is_float_tensor, is_round_number
 from .quantizers import BIAS_POSITIONS
 from .sums import SUM_OPERATORS, Sums
 from .traits import EXACT_OPERATORS, Traits
@@ -25,7 +25,8 @@ _RMS_OF_A_ROUNDING = 0.21
 _MAX_ACCUMULATOR_NOISE = 0.01
 _TILE_NOISE = 4 * FLOAT32.eps
 _NOISY_TILE_NOISE = 32 * FLOAT32.eps
-_NOISY_HALF_TILE_EPSILONS = 2.0
+_NOISY_HALF_TILE_EPSILONS = 4.0
+"""For the last corner of a tile of Winograd's F(4, 3), which errs far more than the rest."""
 _FLIP_NOISE = 0.2
 """The noise on a requantized value, in quantization steps."""
 _COMMON_FLIP_NOISE = 0.04
@@ -33,6 +34,8 @@ _COMMON_FLIP_NOISE = 0.04
 _LARGEST_LITERAL = 1 << 14
 """A larger constant is taken to be trained weights, and is not searched for numbers that are exact."""
 _RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
+_SCALING_ACTIVATIONS = frozenset({"Selu", "HardSigmoid", "HardSwish"})
+"""These multiply by a constant that a port may hold in half precision, which moves all their results one way."""
 _SINGLE_SUMS = frozenset(PRODUCT_OPERANDS) - _RECURRENT
 
 
@@ -63,7 +66,7 @@ class Noise:
             return arguments
         if node.op_type in SUM_OPERATORS and node.op_type != "Softmax":
             # Noise on a sum's terms gives an error that cancellation does not shrink, as real rounding does.
-            arguments[0] = self._with_sum_noise(arguments[0], self._format(traits, 0), sums)
+            arguments[0] = self._with_sum_noise(arguments[0], traits, self._format(traits, 0), sums)
         elif node.op_type in QUANTIZERS:
             # Some quantizers multiply by the scale's reciprocal, and some round all exact halves away from zero.
             common_gain = 1 + _BASE_NOISE * self._gain * self._draws.common()
@@ -84,7 +87,7 @@ class Noise:
             return y
         result_format = self._format(traits, position)
         if node.op_type in SUM_OPERATORS:
-            noisy = self._with_sum_noise(y, result_format, sums)
+            noisy = self._with_sum_noise(y, traits, result_format, sums)
             if result_format is not FLOAT32:
                 noisy = self._rounded(noisy, result_format, _half_roundings(node))
         elif result_format is FLOAT32:
@@ -95,17 +98,19 @@ class Noise:
             noisy = self._rounded(y, result_format)
         if (error := self._algorithm_error(node, traits, arguments, y, result_format)) is not None:
             noisy.addcmul_(error, self._draws.gaussian(y), value=self._gain)
+        if node.op_type in _SCALING_ACTIVATIONS and traits.narrowest is not FLOAT32 and not self._only_constants:
+            noisy *= 1 + _RMS_OF_A_ROUNDING * traits.narrowest.eps * self._gain * self._draws.common()
         return _in_float32(noisy, y) if result_format is FLOAT32 else noisy
 
     def _format(self, traits: Traits, position: int) -> Format:
         return FLOAT32 if self._only_constants and traits.is_varying else traits.results[position]
 
-    def _with_sum_noise(self, x: Tensor, result_format: Format, sums: Sums) -> Tensor:
+    def _with_sum_noise(self, x: Tensor, traits: Traits, result_format: Format, sums: Sums) -> Tensor:
         if self._only_constants:
             return self._with_relative_noise(x, _BASE_NOISE)
         deviation = max(_BASE_NOISE, sums.deviation)
-        if self._is_noisy and result_format is not FLOAT32:  # The accumulator is in half precision too.
-            in_half = _RMS_OF_A_ROUNDING * result_format.eps * math.sqrt(sums.terms / 8)
+        if self._is_noisy and traits.narrowest in (FLOAT16, BFLOAT16):  # The accumulator is in half precision too.
+            in_half = _RMS_OF_A_ROUNDING * traits.narrowest.eps * math.sqrt(sums.terms / 8)
             deviation = max(deviation, min(in_half, _MAX_ACCUMULATOR_NOISE))
         is_negligible = deviation < result_format.eps / 100
         return x if is_negligible else self._with_relative_noise(x, deviation)
@@ -114,7 +119,7 @@ class Noise:
         self, node: Node, traits: Traits, arguments: list[Any], y: Tensor, result_format: Format
     ) -> Tensor | None:
         """Return the size of the errors that are not relative to each element of `y`."""
-        computes_in = (traits.operands or result_format) if self._is_noisy else FLOAT32
+        computes_in = traits.narrowest if self._is_noisy else FLOAT32
         if node.op_type == "Conv":
             if result_format is not FLOAT32 and not self._is_noisy:
                 return None

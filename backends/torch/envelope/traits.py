@@ -27,6 +27,8 @@ class Traits:
     """The format of each result."""
     operands: Format | None
     """The format to which a product rounds its operands, if the graph holds no Cast that does."""
+    narrowest: Format
+    """The narrowest format that a runtime may compute it in."""
     is_varying: bool
     """Whether it depends on the values of the inputs."""
     constants: frozenset[int]
@@ -60,9 +62,11 @@ def find_traits(graph: Graph) -> dict[str, Traits]:
             results = tuple(marked if result is FLOAT32 else result for result in results)
         is_varying = node not in fixed_nodes
         reads_quantized = node.op_type in QUANTIZERS and reads(node)[0].name in quantized
+        operands = marked if node.op_type in PRODUCT_OPERANDS else None
         traits[name_of(node)] = Traits(
             results=results,
-            operands=marked if node.op_type in PRODUCT_OPERANDS else None,
+            operands=operands,
+            narrowest=operands or _half_around(node) or results[0],
             is_varying=is_varying,
             constants=frozenset(position for position, value in enumerate(node.inputs) if is_constant(value)),
             is_foldable=is_varying and node.op_type in ("Add", "Sub") and _feeds_linear_operator(node),
@@ -81,6 +85,17 @@ def is_table(value: Value | None) -> bool:
     weight = node.inputs[0] if node is not None and node.op_type == "Cast" else value
     is_weight = weight is not None and weight.const_value is not None
     return is_weight and all(use.node.op_type == "Gather" and use.idx == 0 for use in value.uses())
+
+
+def _half_around(node: Node) -> Format | None:
+    """Get the half format of a node that is cast to float32 and back, as where ONNX lacks the operator in bfloat16."""
+    source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+    casts = [source, *node.successors()]
+    if source is None or len(casts) == 1 or any(cast is None or cast.op_type != "Cast" for cast in casts):
+        return None
+    half = format_of(reads(source)[0].dtype)
+    returns_to_it = all(format_of(cast.outputs[0].dtype) is half for cast in node.successors())
+    return half if returns_to_it and half is not FLOAT32 else None
 
 
 def _feeds_linear_operator(node: Node) -> bool:
