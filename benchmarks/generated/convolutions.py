@@ -22,7 +22,7 @@ def convolution(random: Random, x: Array) -> Block | None:
     bias = random.normal(0, pick(random, 0.0, 0.3), filters).astype(np.float32)
     attributes = {"pads": [size // 2] * 4, "strides": [stride] * 2, "group": groups}
     scale, shift, mean = np.asarray(random.normal([[1], [0], [0]], 0.25, (3, filters)), np.float32)
-    variance = random.uniform(0.5, 2, filters).astype(np.float32)
+    variance = np.asarray(random.uniform(0.5, 2, filters), np.float32)
     has_norm = random.random() < 0.5
 
     def normalized(form: Form) -> Form:

@@ -61,7 +61,10 @@ def quantized_layer(random: Random, x: Array) -> Block | None:
         return after.round_trip(w, layer(w, before.round_trip(w, v, signed), weight, added), signed)
 
     def float_weights(w: Writer, v: str) -> str:
-        return after.round_trip(w, layer(w, before.round_trip(w, v), steps * largest / _LARGEST_WEIGHT, bias))
+        # Of one layer between two quantizers, ONNX Runtime would quantize the weights again, to 8 bits that saturate.
+        data = before.round_trip(w, v)
+        parts = [layer(w, data, share * steps * largest / _LARGEST_WEIGHT, share * bias) for share in (0.25, 0.75)]
+        return after.round_trip(w, w("Add", *parts))
 
     def integer_sums(w: Writer, v: str) -> str:
         quantized = w("QuantizeLinear", v, before.scale, before.zero)
@@ -78,7 +81,7 @@ def quantized_layer(random: Random, x: Array) -> Block | None:
         "plain": in_pairs,
         "signed": lambda w, v: in_pairs(w, v, signed=True),
         "int32 bias": lambda w, v: in_pairs(w, v, w("DequantizeLinear", bias_steps, bias_scales, axis=0)),
-        "weights dequantized": float_weights,
+        "float weights, in two parts": float_weights,
         "integer sums": integer_sums,
     }
     if is_conv:
