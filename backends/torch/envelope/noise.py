@@ -20,6 +20,8 @@ from .traits import EXACT_OPERATORS, Traits
 
 _BASE_NOISE = 2 * FLOAT32.eps
 """The relative noise of a float32 operator. Libraries' functions err by several units in the last place."""
+_SHARE_FOR_CONSTANTS = 0.5
+"""The share of float32's noise that stands for the rounding of constants, between two graphs in float64."""
 _RMS_OF_A_ROUNDING = 0.21
 """The root mean square of the relative error of one rounding, in units of epsilon."""
 _MAX_ACCUMULATOR_NOISE = 0.01
@@ -47,6 +49,7 @@ class Noise:
         self._gain = gain
         self._is_noisy = rounding == "noisy"
         self._only_constants = rounding == "constants"
+        self._float_gain = gain * _SHARE_FOR_CONSTANTS if self._only_constants else gain
 
     def perturb_weight(self, weight: Tensor, stored_as: Format) -> Tensor:
         """Round a half-precision weight again, as a port does that folds it into another."""
@@ -97,7 +100,7 @@ class Noise:
         else:
             noisy = self._rounded(y, result_format)
         if (error := self._algorithm_error(node, traits, arguments, y, result_format)) is not None:
-            noisy.addcmul_(error, self._draws.gaussian(y), value=self._gain)
+            noisy.addcmul_(error, self._draws.gaussian(y), value=self._float_gain)
         if node.op_type in _SCALING_ACTIVATIONS and traits.narrowest is not FLOAT32 and not self._only_constants:
             noisy *= 1 + _RMS_OF_A_ROUNDING * traits.narrowest.eps * self._gain * self._draws.common()
         return _in_float32(noisy, y) if result_format is FLOAT32 else noisy
@@ -157,7 +160,7 @@ class Noise:
         return x.add(to.error(x, self._draws.phase()), alpha=self._gain * math.sqrt(times))
 
     def _with_relative_noise(self, x: Tensor, deviation: float) -> Tensor:
-        return torch.addcmul(x, x, self._draws.gaussian(x), value=deviation * self._gain)
+        return torch.addcmul(x, x, self._draws.gaussian(x), value=deviation * self._float_gain)
 
 
 def _are_whole_numbers(operands: list[Tensor]) -> bool:
