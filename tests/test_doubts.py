@@ -31,7 +31,7 @@ def test_disagreement_in_a_wholly_masked_row_is_inconclusive_and_agreement_passe
 
 def test_an_output_that_is_all_noise_does_not_pass_on_the_strength_of_another():
     text = "(float[4, 8] x) => (float[4, 8] good, float[4, 8] weak) { good = Neg(x)  s = Add(x, c)  weak = Sub(s, c) }"
-    graph = graphs.graph(text, c=np.float32(1e6))
+    graph = graphs.graph(text, c=np.float32(4e6))
     check = judge(graph, lambda inputs: {"good": -inputs["x"], "weak": -inputs["x"] / 2}, [{"x": normal(4, 8)}])
     assert (check.status, [output.status for output in check.outputs]) == ("inconclusive", ["pass", "inconclusive"])
 

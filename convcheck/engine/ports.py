@@ -14,7 +14,7 @@ from convcheck.build.requests import BuildInfo
 from convcheck.engine.candidate import Candidate, History, Task
 from convcheck.engine.envelopes import Envelopes
 from convcheck.envelopes.envelope import Envelope, EnvelopeRequest, NoEnvelope
-from convcheck.errors import brief
+from convcheck.errors import CheckStopped, brief
 from convcheck.graph.narrowing import HALVES, Precision
 from convcheck.plugins import Description
 from convcheck.sources.client import SourceClient
@@ -44,8 +44,11 @@ class PortCandidate(Candidate):
 
     def identity(self, pool: WorkerPool) -> str:
         port = self._started(pool)
-        self._paired(port)
-        return f"{super().identity(pool)} {port.identity()}"
+        try:
+            self._paired(port)
+            return f"{super().identity(pool)} {port.identity()}"
+        except CheckStopped:  # Its first sample will stop it again, and the check gets its status then.
+            return super().identity(pool)
 
     def shares_draws(self) -> bool:
         return self._description is not None and self._description.can_share_draws
