@@ -75,6 +75,15 @@ def test_a_long_sum_is_measured_on_its_own_data(text, terms_of):
     assert judge(graph, port_of(in_a_loop), constant).status == "pass"
 
 
+@pytest.mark.parametrize("terms", [256, 2048])
+def test_two_plain_loops_in_opposite_orders_agree(terms):
+    weight = normal(terms, 128)
+    graph = graphs.graph(f"(float[64, {terms}] x) => (float[64, 128] y) {{ y = MatMul(x, w) }}", w=weight)
+    forwards = lambda x: sum(x[:, [k]] * weight[k] for k in range(terms))  # noqa: E731
+    backwards = lambda x: sum(x[:, [k]] * weight[k] for k in reversed(range(terms)))  # noqa: E731
+    assert statuses(graph, backwards, samples(64, terms), 1.0001, reference=port_of(forwards)) == ["pass", "fail"]
+
+
 def in_half_accumulators(weight, depth):
     def product(x):
         x, w = x.astype(np.float16).astype(np.float32), weight.astype(np.float16).astype(np.float32)
