@@ -48,11 +48,42 @@ class Encoder(nn.Module):
         return (self.query(x) @ x.mT * 4 + bias).softmax(-1) @ x
 
 
+class Rms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(64))
+
+    def forward(self, x):
+        return self.gain * x / (x * x).mean(-1, keepdim=True).sqrt()
+
+
 def test_a_half_port_gets_half_inputs_and_its_mask_may_overflow():
     data = [{"x": normal(2, 8, 16, seed=n), "mask": np.int64([[1] * 8, [1] * 5 + [0] * 3])} for n in range(3)]
     report = convcheck.compare(Encoder().eval(), data, against=Encoder().eval().half(), precision="fp16")
     assert report.passed, report
     assert "the port's input 'x' is float16, so the float32 data is cast" in report.checks[0].notes
+
+
+def test_a_half_port_that_accepts_float32_is_run_in_half_unless_it_casts_for_itself():
+    class Scaling(Rms):
+        def forward(self, x):
+            return super().forward((x / 1e6).to(self.gain.dtype)).float()
+
+    promoting = convcheck.compare(Rms(), normal(2, 64), against=Rms().half(), precision="fp16")
+    casting = convcheck.compare(Scaling(), normal(2, 64) * 1e6, against=Scaling().half(), precision="fp16")
+    assert promoting.passed and casting.passed
+    assert [any("is cast" in note for note in run.checks[0].notes) for run in (promoting, casting)] == [True, False]
+
+
+def test_only_an_overflow_that_changes_the_outputs_is_a_likely_cause():
+    data = [{"x": normal(2, 8, 16), "mask": np.int64([[1] * 8, [1] * 5 + [0] * 3])}]
+    wrong = Encoder().eval()
+    wrong.query.weight.data *= 1.2
+    masked = convcheck.compare(Encoder().eval(), data, against=wrong.half(), precision="fp16", locate=False)
+    squared = convcheck.compare(Rms(), normal(2, 64) * 300, against=Rms().half(), precision="fp16", locate=False)
+    checks = [masked.checks[0], squared.checks[0]]
+    assert [check.status for check in checks] == ["fail", "fail"]
+    assert [any("overflow is a likely cause" in note for note in check.notes) for check in checks] == [False, True]
 
 
 def test_an_onnx_port_fails_for_an_overflow_that_its_runtime_hides_in_any_sample():

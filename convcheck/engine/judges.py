@@ -68,9 +68,8 @@ class JudgeMaker:
                     passing.append(precision)
         if not passing:
             return None
-        names = " or ".join(passing)
         flags = " or ".join(f"--precision {precision}" for precision in passing)
-        return f"its worst sample would pass as {names}. If that is what the port computes in, give {flags}"
+        return f"its worst sample would pass in lower precision. If the port computes in that, give {flags}"
 
     def _port_judge(self, port: PortCandidate, error_model: ErrorModel, known_to_fail: bool = False) -> Judge:
         widenings = widenings_for(error_model, functools.partial(self._rerun, port))

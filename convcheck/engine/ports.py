@@ -131,7 +131,8 @@ class PortCandidate(Candidate):
         if self._pairing is None:
             description = port.description if self._loading is None else self._loading.result()
             self._description = description
-            self._pairing = Pairing(self.name, description, self._name_map)
+            half_dtype = HALVES[self.precision].numpy().name if self.precision in HALVES else None
+            self._pairing = Pairing(self.name, description, self._name_map, half_dtype)
             self.libraries = description.libraries
             self.history.add_info(BuildInfo(notes=description.notes))
         return self._pairing

@@ -52,7 +52,7 @@ class PortJudge(Judge):
         self._asked = 0
         self._compared = 0
         self._why_not_compared = ""
-        self._has_harmful_overflow = False
+        self._has_hidden_overflow = False
         self._has_explained_failure = False
         self._runtime_is_at_fault = False
 
@@ -62,11 +62,11 @@ class PortJudge(Judge):
 
     @property
     def overflow_fails(self) -> bool:
-        return self._has_harmful_overflow
+        return self._has_hidden_overflow
 
     @property
     def overflowed_on(self) -> Sample | None:
-        return self._port.stats.overflowed_on if self._has_harmful_overflow else None
+        return self._port.stats.overflowed_on if self._has_hidden_overflow else None
 
     @property
     def accident(self) -> str | None:
@@ -97,27 +97,27 @@ class PortJudge(Judge):
         self.worst = self.worst or self._functions.worst
 
     def _look_for_overflow(self, case: Case) -> None:
-        """Fail an overflow that changes the outputs. One that only makes a mask infinite does not."""
         is_needed = self.error_model.precision == "fp16" and not self.error_model.stats.tolerances_only
-        if not is_needed or self._has_harmful_overflow or not self._may_hide_overflow():
-            return
-        plain = self._plain_run(case)
-        if not isinstance(plain, Envelope) or not plain.overflows:
-            return
-        overflowing = self._port.envelope(case.sample.inputs, "plain", "overflowing")
-        if isinstance(overflowing, Envelope):
-            pairs = [(overflowing.centre[name], exact) for name, exact in plain.centre.items()]
-            if not all(matches_roughly(got, exact, "fp16") for got, exact in pairs):
-                self._has_harmful_overflow = True
-                self._port.stats.overflows = plain.overflows
-                self._port.stats.overflowed_on = case.sample
+        if is_needed and not self._has_hidden_overflow and self._may_hide_overflow():
+            self._plain_run(case)
+            self._has_hidden_overflow = bool(self._port.stats.overflows)
 
     def _plain_run(self, case: Case) -> Envelope | NoEnvelope:
         plain = self._port.envelope(case.sample.inputs, "plain")
         if isinstance(plain, Envelope):
             self._port.stats.measured += 1
-            self._port.record_overflows(case, plain)
+            if not self._port.stats.overflows and self._overflow_changes_outputs(case, plain):
+                self._port.record_overflows(case, plain)
         return plain
+
+    def _overflow_changes_outputs(self, case: Case, plain: Envelope) -> bool:
+        """An overflow that only makes a mask infinite does not."""
+        if not plain.overflows:
+            return False
+        overflowing = self._port.envelope(case.sample.inputs, "plain", "overflowing")
+        return isinstance(overflowing, Envelope) and not all(
+            matches_roughly(overflowing.centre[name], exact, "fp16") for name, exact in plain.centre.items()
+        )
 
     def _after_envelope(self, case: Case, outputs: Tensors, allowances: Allowances) -> None:
         differing = {

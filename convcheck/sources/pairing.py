@@ -36,15 +36,19 @@ class Pairing:
     """Runs a port on the source's inputs, and returns its outputs as the source would name and lay them out.
 
     Tensors are paired by `--map`, then by name, then by position where shapes leave no doubt. The first sample decides.
+    `half_dtype` is the half-precision type that the port is said to compute in, if any.
     """
 
-    def __init__(self, label: str, port: Description, name_map: Mapping[str, str]) -> None:
+    def __init__(
+        self, label: str, port: Description, name_map: Mapping[str, str], half_dtype: str | None = None
+    ) -> None:
         self.notes: list[str] = []
         self.channel_moves: tuple[tuple[str, int, int], ...] = ()
         """Each output of the last run that was transposed, with its channel axis and the source's."""
         self._label = label
         self._port = port
         self._name_map = name_map
+        self._half_dtype = half_dtype
         self._inputs: dict[str, TensorSpec] | None = None
         self._outputs: dict[str, str] | None = None
         self._layout: _Layout | None = None
@@ -115,6 +119,8 @@ class Pairing:
             results = runner(self.feed(inputs))
         except Crashed as error:
             results = self._retry_in_its_type(runner, inputs) or self._retry_in_other_layouts(runner, inputs, error)
+        if self._port.float_dtype == self._half_dtype:
+            results = self._without_promotion(runner, inputs, results)
         if self._layout is not None:
             names = listing(f"'{name}'" for name in sorted(self._transposed_inputs))
             transposed = f"input {names} was" if len(self._transposed_inputs) == 1 else f"inputs {names} were"
@@ -135,6 +141,19 @@ class Pairing:
             return runner(self.feed(inputs))
         return None
 
+    def _without_promotion(self, runner: Runner, inputs: Tensors, results: Tensors) -> Tensors:
+        """Cast the inputs of a `.half()` port that accepts float32 too, but then computes in float32.
+
+        A port that casts its own inputs gives the same types either way, and keeps the source's inputs.
+        """
+        assert self._inputs is not None
+        uncast = dict(self._inputs), list(self.notes)
+        in_half = self._retry_in_its_type(runner, inputs)
+        if in_half and any(in_half[name].dtype != result.dtype for name, result in results.items()):
+            return in_half
+        self._inputs, self.notes = uncast
+        return results
+
     def _retry_in_other_layouts(self, runner: Runner, inputs: Tensors, error: Crashed) -> Tensors:
         """Find the layout of a port that declares no shapes by running it in each. Raise `error` if none runs."""
         assert self._inputs is not None
@@ -153,7 +172,8 @@ class Pairing:
         """Cast an input to the port's type. Ports often narrow one, as from int64 token ids to int32."""
         if spec.dtype in (None, array.dtype.name):
             return array
-        cast = array.astype(np.dtype(spec.dtype))
+        with np.errstate(over="ignore"):
+            cast = array.astype(np.dtype(spec.dtype))
         port_type = f"the port's input '{spec.name}' is {spec.dtype}"
         if _is_integral(cast.dtype) and not np.array_equal(cast, array):
             raise Failed(f"{port_type}, which cannot hold the sample's {array.dtype} values")
