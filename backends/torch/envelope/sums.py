@@ -15,10 +15,10 @@ from .long_sums import measured_error
 SUM_OPERATORS = SUMS | {"Sum", "Mean", "Col2Im", "Det"}
 
 _SHORTEST_MEASURED = 512
-# The envelope is about 9 deviations wide. So these allow over 4 times the measured error, and nearly twice the largest
+# The envelope is about 9 deviations wide. So these allow over 4 times the measured error, and 1.5 times the largest
 # difference between two plain loops in 65,000 sums of random data.
 _DEVIATION_PER_ERROR = 1 / 2
-_DEVIATION_PER_ROOT_TERM = FLOAT32.eps / 5
+_DEVIATION_PER_ROOT_TERM = FLOAT32.eps / 6
 _DEVIATION_PER_UNMEASURED_TERM = FLOAT32.eps / 32
 
 
