@@ -2,7 +2,7 @@
 
 python benchmarks/generated_verdicts.py [fp32] [fp16] [bf16] [int8] [--first-seed N] [--models N] [--verbose]
 
-The verdict's constants were calibrated on seeds below 1,000. The default seeds are others.
+The verdict's constants were calibrated on seeds below 3,000. The default seeds are others.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def _show_if_misjudged(trial: Trial) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arithmetics", nargs="*", default=ARITHMETICS)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     parser.add_argument("--models", type=int, default=250)
     parser.add_argument("--verbose", action="store_true", help="list the false alarms, and large faults that pass")
     arguments = parser.parse_args()

@@ -475,11 +475,12 @@ class NoisyEvaluator(Protocol):
         """
 
 
-Rounding = Literal["typical", "noisy", "constants", "truncating", "overflowing"]
+Rounding = Literal["typical", "noisy", "stepwise", "constants", "truncating", "overflowing"]
 """Which arithmetic a run models.
 
 - `typical`: that of a usual runtime, which accumulates in float32.
 - `noisy`: that of the noisiest right runtime, with half-precision accumulators and fast convolutions.
+- `stepwise`: typical, but a softmax or an activation of a small tensor is computed in several half-precision steps.
 - `constants`: constants are rounded to their types, but activations only to float32, and sums not at all.
   Quantizers of activations clip, but do not round.
 - `truncating`: tf32 products drop their operands' low bits, and do not round them.

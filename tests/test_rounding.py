@@ -105,6 +105,17 @@ def test_half_precision_accumulators_pass_and_hide_no_fault_from_other_ports(dep
     assert judge(graph, port_of(in_half_accumulators(inexact, 2048)), data, precision="fp16").status == "fail"
 
 
+def test_a_small_tanh_in_half_precision_steps_on_values_that_hardly_move():
+    text = "(float[1, 64] x) => (float[1, 64] y) { m = Mul(x, small)  a = Add(m, bias)  y = Tanh(a) }"
+    bias = np.linspace(0.1, 0.2, 64, dtype=np.float32)
+    graph = graphs.graph(text, small=np.float32(0.004), bias=bias)
+
+    def by_sigmoid(x):
+        return 2 * scipy.special.expit(2 * (x * 0.004 + bias)).astype(np.float16) - 1
+
+    assert statuses(graph, by_sigmoid, samples(1, 64, count=8), 1.01, precision="fp16") == ["pass", "fail"]
+
+
 def test_noise_beyond_that_of_any_runtime_is_not_allowed_for():
     graph = graphs.graph("(float[8, 16] x) => (float[8, 32] y) { y = MatMul(x, w) }", w=(16, 32))
     random = np.random.default_rng(0)

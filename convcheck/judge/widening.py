@@ -13,6 +13,7 @@ import numpy as np
 from convcheck.envelopes.allowance import LIMIT, Allowance, difference, distance
 from convcheck.envelopes.envelope import Envelope
 from convcheck.envelopes.matching import in_order_of
+from convcheck.graph.narrowing import HALVES
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.refining import Widening
@@ -38,6 +39,8 @@ def widenings_for(error_model: ErrorModel, rerun: Rerun | None) -> list[Widening
         widenings.append(_Truncation(error_model))
     if rerun is not None:
         widenings.append(_MeasuredNoise(error_model, rerun))
+    if error_model.precision in HALVES:
+        widenings.append(_Stepwise(error_model))
     return widenings
 
 
@@ -105,6 +108,29 @@ class _MeasuredNoise:
                 if name in got and got[name].shape == exact.centre[name].shape == case.reference[name].shape:
                     moments[name].add(difference(got[name], exact.centre[name]))
         return {name: sums.deviation() for name, sums in moments.items() if sums.count > _NUDGED_RUNS / 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stepwise:
+    """Holds a whole output against runs that compute small softmaxes and activations in half-precision steps.
+
+    A few such roundings move many elements together, and often stay when the inputs are nudged. So they cannot be
+    measured. Each element's own limit does not change.
+    """
+
+    error_model: ErrorModel
+
+    def __call__(self, case: Case, outputs: Tensors, allowances: Allowances) -> Allowances:
+        wider = {}
+        for name, got in outputs.items():
+            allowance = allowances[name]
+            if allowance.noise is None or allowance.worst(got, case.reference[name]) > LIMIT:
+                continue
+            stepwise = self.error_model.envelope(case.sample.inputs, "thorough", "stepwise")
+            if isinstance(stepwise, Envelope):
+                noise = allowance.noise.with_runs(stepwise.deviations.get(name, ()))
+                wider[name] = dataclasses.replace(allowance, noise=noise)
+        return wider
 
 
 def _with_noise(allowance: Allowance, noise: Array, ceiling: Array) -> Allowance:

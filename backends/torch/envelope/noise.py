@@ -29,6 +29,9 @@ _TILE_NOISE = 4 * FLOAT32.eps
 _NOISY_TILE_NOISE = 32 * FLOAT32.eps
 _NOISY_HALF_TILE_EPSILONS = 4.0
 """For the last corner of a tile of Winograd's F(4, 3), which errs far more than the rest."""
+_LARGEST_STEPWISE = 256
+"""A larger tensor has so many roundings that a port's own noise can be measured."""
+_STEPWISE_EPSILONS = _RMS_OF_A_ROUNDING / 2
 _FLIP_NOISE = 0.2
 """The noise on a requantized value, in quantization steps."""
 _COMMON_FLIP_NOISE = 0.04
@@ -48,6 +51,7 @@ class Noise:
         self._draws = draws
         self._gain = gain
         self._is_noisy = rounding == "noisy"
+        self._is_stepwise = rounding == "stepwise"
         self._only_constants = rounding == "constants"
         self._float_gain = gain * _SHARE_FOR_CONSTANTS if self._only_constants else gain
 
@@ -133,6 +137,9 @@ class Noise:
             return None
         if node.op_type in ("Add", "Sub"):
             computes_in = result_format if _are_whole_numbers(arguments) else computes_in
+        has_steps = node.op_type == "Softmax" or node.op_type in ABSOLUTE_ERROR_OPERATORS
+        if self._is_stepwise and has_steps and result_format is not FLOAT32 and y.numel() <= _LARGEST_STEPWISE:
+            return error * _STEPWISE_EPSILONS * result_format.eps
         # The sizes allow for several float32 roundings, where a half-precision kernel is held to one.
         return error * (FLOAT32.eps if computes_in is FLOAT32 else _RMS_OF_A_ROUNDING * computes_in.eps)
 
