@@ -35,6 +35,9 @@ def gemm(
         expression += f" * {literal(alpha)}"
     if c is not None:
         expression += f" + {writer.text(c)}"
+        # With oneDNN, TensorFlow fuses this product and sum into a kernel that then refuses a bias of shape (1, n).
+        if transA and static_shape(c)[:-1] == (1,):
+            expression += "[0]"
         if beta != 1:
             expression += f" * {literal(beta)}"
     return expression
