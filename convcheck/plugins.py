@@ -480,7 +480,7 @@ Rounding = Literal["typical", "noisy", "stepwise", "constants", "truncating", "o
 
 - `typical`: that of a usual runtime, which accumulates in float32.
 - `noisy`: that of the noisiest right runtime, with half-precision accumulators and fast convolutions.
-- `stepwise`: typical, but a softmax or an activation of a small tensor is computed in several half-precision steps.
+- `stepwise`: typical, but a small softmax, activation or normalization is computed in several half-precision steps.
 - `constants`: constants are rounded to their types, but activations only to float32, and sums not at all.
   Quantizers of activations clip, but do not round.
 - `truncating`: tf32 products drop their operands' low bits, and do not round them.

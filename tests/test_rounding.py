@@ -116,6 +116,31 @@ def test_a_small_tanh_in_half_precision_steps_on_values_that_hardly_move():
     assert statuses(graph, by_sigmoid, samples(1, 64, count=8), 1.01, precision="fp16") == ["pass", "fail"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "operator", "scales"),
+    [
+        ((1, 1, 128), "LayerNormalization", 128),
+        ((1, 1, 128), "InstanceNormalization", 1),
+        ((1, 4, 32), "GroupNormalization<num_groups=1>", 1),
+    ],
+)
+def test_a_small_normalization_as_a_half_precision_scale_and_shift(shape, operator, scales):
+    tensor = f"float{list(shape)}"
+    text = f"({tensor} x) => ({tensor} y) {{ m = Mul(x, small)  a = Add(m, bias)  y = {operator}(a, ones, zeros) }}"
+    ones = np.ones(scales, np.float32)
+    data = samples(*shape, count=1)
+
+    def in_steps(a):
+        factor = np.float16(1 / np.sqrt(a.var() + 1e-5))
+        return np.float16(a * factor - np.float16(a.mean()) * factor)
+
+    for mean in (2.1, 2.3, 4.1, 4.7):
+        bias = normal(*shape, seed=9) + np.float32(mean)
+        graph = graphs.graph(text, small=np.float32(0.001), bias=bias, ones=ones, zeros=0 * ones)
+        port = lambda x, bias=bias: in_steps(x * 0.001 + bias)  # noqa: E731
+        assert statuses(graph, port, data, 1.01, precision="fp16") == ["pass", "fail"]
+
+
 def test_noise_beyond_that_of_any_runtime_is_not_allowed_for():
     graph = graphs.graph("(float[8, 16] x) => (float[8, 32] y) { y = MatMul(x, w) }", w=(16, 32))
     random = np.random.default_rng(0)

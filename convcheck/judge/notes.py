@@ -61,7 +61,9 @@ def _resolution_notes(judge: Judge) -> list[str]:
     if coarsest is not None and (precision in LOW_PRECISIONS or resolutions[coarsest] > _COARSE_RESOLUTION):
         title = f"resolution in {precision}" if precision in LOW_PRECISIONS else "resolution"
         element = f"a typical element of '{coarsest}'" if len(judge.outputs) > 1 else "a typical element"
-        notes.append(f"{title}: {element} could be {100 * resolutions[coarsest]:.3g}% off and still pass")
+        share = resolutions[coarsest]
+        error = f"{100 * share:.3g}% off" if share < 1 else "off by more than its own size"
+        notes.append(f"{title}: {element} could be {error} and still pass")
     return notes
 
 

@@ -112,7 +112,7 @@ class _MeasuredNoise:
 
 @dataclasses.dataclass(frozen=True)
 class _Stepwise:
-    """Holds a whole output against runs that compute small softmaxes and activations in half-precision steps.
+    """Holds a whole output against runs that compute small softmaxes, activations and norms in half-precision steps.
 
     A few such roundings move many elements together, and often stay when the inputs are nudged. So they cannot be
     measured. Each element's own limit does not change.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from convcheck.graph.model import Node, attribute
 
+from .draws import Draws
 from .traits import Traits
 
 # Implementations of these subtract numbers near 1, or fit a polynomial to an absolute error.
@@ -21,6 +22,7 @@ ABSOLUTE_ERROR_OPERATORS = frozenset(
         *("HardSigmoid", "HardSwish", "Sin", "Cos", "LSTM", "GRU", "RNN", "ReduceLogSumExp", "AffineGrid"),
     }
 )
+CENTRING_OPERATORS = frozenset({"LayerNormalization", "InstanceNormalization", "GroupNormalization"})
 _ABSOLUTE_ERROR = 4.0
 _TILE_REACH = 5
 """The pixels over which Winograd's F(6, 3) spreads an error."""
@@ -57,6 +59,21 @@ def tile_level(node: Node, weight: Tensor, y: Tensor, is_global: bool) -> Tensor
     if not is_global:
         return nearby
     return nearby.maximum(level.square().mean(tuple(range(2, y.dim())), keepdim=True).sqrt())
+
+
+def statistics_error(node: Node, arguments: list[Any], y: Tensor, draws: Draws) -> Tensor:
+    """Draw the error of a normalization that rounds each row's mean and deviation, and so moves the whole row."""
+    x, scale = arguments[:2]
+    if node.op_type == "LayerNormalization":
+        rows = x.reshape(math.prod(x.shape[: attribute(node, "axis", -1)]), -1)
+    else:
+        rows = x.reshape(len(x) * attribute(node, "num_groups", x.shape[1]), -1)
+        scale = scale.repeat_interleave(x.shape[1] // len(scale)).reshape(-1, *[1] * (x.dim() - 2))
+    mean = rows.mean(1, keepdim=True)
+    deviation = (rows.var(1, correction=0, keepdim=True) + attribute(node, "epsilon", 1e-5)).sqrt()
+    moves = mean * draws.gaussian(mean) + (rows - mean) * draws.gaussian(mean)
+    error: Tensor = (moves / deviation).reshape(y.shape) * scale
+    return error.nan_to_num_(0, 0, 0)
 
 
 def _folding_error(a: Tensor, b: Tensor, y: Tensor, has_constant: bool) -> Tensor:

@@ -11,7 +11,7 @@ from convcheck.graph.model import Node
 from convcheck.graph.narrowing import PRODUCT_OPERANDS
 from convcheck.plugins import Rounding
 
-from .algorithms import ABSOLUTE_ERROR_OPERATORS, algorithm_error, tile_level
+from .algorithms import ABSOLUTE_ERROR_OPERATORS, CENTRING_OPERATORS, algorithm_error, statistics_error, tile_level
 from .draws import Draws
 from .formats import BFLOAT16, FLOAT16, FLOAT32, Format, is_float_tensor, is_round_number
 from .quantizers import BIAS_POSITIONS
@@ -32,6 +32,8 @@ _NOISY_HALF_TILE_EPSILONS = 4.0
 _LARGEST_STEPWISE = 256
 """A larger tensor has so many roundings that a port's own noise can be measured."""
 _STEPWISE_EPSILONS = _RMS_OF_A_ROUNDING / 2
+_ROUNDINGS_OF_A_STATISTIC = 2
+"""A mean is rounded, and so is its product with the reciprocal deviation. A deviation is rounded as often."""
 _FLIP_NOISE = 0.2
 """The noise on a requantized value, in quantization steps."""
 _COMMON_FLIP_NOISE = 0.04
@@ -105,12 +107,18 @@ class Noise:
             noisy = self._rounded(y, result_format)
         if (error := self._algorithm_error(node, traits, arguments, y, result_format)) is not None:
             noisy.addcmul_(error, self._draws.gaussian(y), value=self._float_gain)
+        if node.op_type in CENTRING_OPERATORS and position == 0 and self._takes_steps(y, result_format):
+            roundings = math.sqrt(_ROUNDINGS_OF_A_STATISTIC) * _RMS_OF_A_ROUNDING * result_format.eps
+            noisy.add_(statistics_error(node, arguments, y, self._draws), alpha=roundings * self._gain)
         if node.op_type in _SCALING_ACTIVATIONS and traits.narrowest is not FLOAT32 and not self._only_constants:
             noisy *= 1 + _RMS_OF_A_ROUNDING * traits.narrowest.eps * self._gain * self._draws.common()
         return _in_float32(noisy, y) if result_format is FLOAT32 else noisy
 
     def _format(self, traits: Traits, position: int) -> Format:
         return FLOAT32 if self._only_constants and traits.is_varying else traits.results[position]
+
+    def _takes_steps(self, y: Tensor, result_format: Format) -> bool:
+        return self._is_stepwise and result_format is not FLOAT32 and y.numel() <= _LARGEST_STEPWISE
 
     def _with_sum_noise(self, x: Tensor, traits: Traits, result_format: Format, sums: Sums) -> Tensor:
         if self._only_constants:
@@ -138,7 +146,7 @@ class Noise:
         if node.op_type in ("Add", "Sub"):
             computes_in = result_format if _are_whole_numbers(arguments) else computes_in
         has_steps = node.op_type == "Softmax" or node.op_type in ABSOLUTE_ERROR_OPERATORS
-        if self._is_stepwise and has_steps and result_format is not FLOAT32 and y.numel() <= _LARGEST_STEPWISE:
+        if has_steps and self._takes_steps(y, result_format):
             return error * _STEPWISE_EPSILONS * result_format.eps
         # The sizes allow for several float32 roundings, where a half-precision kernel is held to one.
         return error * (FLOAT32.eps if computes_in is FLOAT32 else _RMS_OF_A_ROUNDING * computes_in.eps)
