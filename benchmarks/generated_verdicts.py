@@ -2,7 +2,7 @@
 
 python benchmarks/generated_verdicts.py [fp32] [fp16] [bf16] [int8] [--first-seed N] [--models N] [--verbose]
 
-The verdict's constants were calibrated on seeds below 3,000. The default seeds are others.
+docs/figures.md says on which seeds the verdict was calibrated.
 """
 
 import argparse
