@@ -61,13 +61,11 @@ def tile_level(node: Node, weight: Tensor, y: Tensor, is_global: bool) -> Tensor
     return nearby.maximum(level.square().mean(tuple(range(2, y.dim())), keepdim=True).sqrt())
 
 
-def statistics_error(node: Node, arguments: list[Any], y: Tensor, draws: Draws) -> Tensor:
+def statistics_error(node: Node, arguments: list[Any], y: Tensor, row_length: int, draws: Draws) -> Tensor:
     """Draw the error of a normalization that rounds each row's mean and deviation, and so moves the whole row."""
     x, scale = arguments[:2]
-    if node.op_type == "LayerNormalization":
-        rows = x.reshape(math.prod(x.shape[: attribute(node, "axis", -1)]), -1)
-    else:
-        rows = x.reshape(len(x) * attribute(node, "num_groups", x.shape[1]), -1)
+    rows = x.reshape(-1, row_length)
+    if node.op_type != "LayerNormalization":
         scale = scale.repeat_interleave(x.shape[1] // len(scale)).reshape(-1, *[1] * (x.dim() - 2))
     mean = rows.mean(1, keepdim=True)
     deviation = (rows.var(1, correction=0, keepdim=True) + attribute(node, "epsilon", 1e-5)).sqrt()

@@ -109,7 +109,7 @@ class Noise:
             noisy.addcmul_(error, self._draws.gaussian(y), value=self._float_gain)
         if node.op_type in CENTRING_OPERATORS and position == 0 and self._takes_steps(y, result_format):
             roundings = math.sqrt(_ROUNDINGS_OF_A_STATISTIC) * _RMS_OF_A_ROUNDING * result_format.eps
-            noisy.add_(statistics_error(node, arguments, y, self._draws), alpha=roundings * self._gain)
+            noisy.add_(statistics_error(node, arguments, y, sums.terms, self._draws), alpha=roundings * self._gain)
         if node.op_type in _SCALING_ACTIVATIONS and traits.narrowest is not FLOAT32 and not self._only_constants:
             noisy *= 1 + _RMS_OF_A_ROUNDING * traits.narrowest.eps * self._gain * self._draws.common()
         return _in_float32(noisy, y) if result_format is FLOAT32 else noisy
