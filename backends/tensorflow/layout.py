@@ -123,13 +123,13 @@ def _wrap_negative(writer: TensorFlowWriter, indices: Value, sizes: Sequence[For
 def gather(writer: TensorFlowWriter, x: Value, indices: Value, *, axis: int = 0) -> str:
     size = writer.shape(x)[axis]
     array = constant(indices)
-    if array is not None and array.ndim == 0:
-        index = (
-            str(array % size) if isinstance(size, int) else f"{size_text(size)} - {-array}" if array < 0 else str(array)
-        )
-        return call("tf.gather", writer.text(x), index, axis=axis or None)
-    index_text = _wrap_negative(writer, indices, [size])
-    return call("tf.gather", writer.text(x), index_text, axis=axis or None)
+    if array is None or array.ndim:
+        index = _wrap_negative(writer, indices, [size])
+    elif isinstance(size, int):
+        index = str(array % size)
+    else:
+        index = f"{size_text(size)} - {-array}" if array < 0 else str(array)
+    return call("tf.gather", writer.text(x), index, axis=axis or None)
 
 
 def gather_nd(writer: TensorFlowWriter, x: Value, indices: Value, *, batch_dims: int = 0) -> str:

@@ -107,12 +107,7 @@ def _profile_of(region: Graph) -> dict[str, ShapeRange]:
     limits = limits_of(region)
     if limits is None:
         return {}
-    axes = limits.bounded().axes
-    corners = [
-        {axis.name: axis.smallest for axis in axes},
-        limits.usual,
-        {axis.name: axis.largest or 0 for axis in axes},
-    ]
+    corners = limits.bounded().corners()
     profile = {}
     for value in region.graph.inputs:
         if spec_of(value).fixed_shape is None:

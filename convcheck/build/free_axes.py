@@ -24,11 +24,11 @@ def free_axes_of(graph: Graph, sample: Shapes, given: Mapping[str, ShapeRange]) 
 
 def ranges_of(limits: SizeLimits) -> dict[str, ShapeRange]:
     """Give the range of each input whose axes all have an end."""
-    corners = [{axis.name: getattr(axis, end) for axis in limits.axes} for end in ("smallest", "usual", "largest")]
+    corners = limits.corners()
     ranges = {}
     for name, dims in limits.inputs:
-        shapes = [tuple(sizes.get(str(dim), dim) for dim in dims) for sizes in corners]
-        if None not in shapes[-1]:
+        if all(isinstance(dim, int) or dim in corners[-1] for dim in dims):
+            shapes = (tuple(dim if isinstance(dim, int) else sizes[dim] for dim in dims) for sizes in corners)
             ranges[name] = ShapeRange(*shapes)
     return ranges
 

@@ -156,6 +156,11 @@ class SizeLimits:
             f"{name}:{spell_shape([ranges.get(str(dim), dim) for dim in dims])}" for name, dims in self.inputs
         )
 
+    def corners(self) -> list[dict[str, int]]:
+        """List each axis's smallest, usual and largest size. An axis with no end is left out of the last."""
+        largest = {axis.name: axis.largest for axis in self.axes if axis.largest is not None}
+        return [{axis.name: axis.smallest for axis in self.axes}, self.usual, largest]
+
     def bounded(self) -> "SizeLimits":
         """Give every axis an end, such that the conditions hold at all the smallest sizes, and at all the largest."""
         low = self.usual
