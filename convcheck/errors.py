@@ -43,6 +43,9 @@ class CheckStopped(ConvcheckError):
     is_accident = False
     """Whether the machine was the cause, and not the model: a killed process, a time limit, a full disk or RAM."""
 
+    traceback = ""
+    """The frames of the user's code that led to it."""
+
     def as_accident(self, is_accident: bool = True) -> Self:
         self.is_accident = is_accident
         return self
@@ -104,11 +107,11 @@ def brief(error: BaseException, limit: int = 300) -> str:
     return line.rstrip(".")
 
 
-def listing(items: Iterable[str], limit: int = 8) -> str:
+def listing(items: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
     """Join at most `limit` items, as in `a, b and 3 more`."""
     items = list(items)
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
+    return separator.join(items[:limit]) + rest
 
 
 def counted(number: int, noun: str) -> str:

@@ -163,6 +163,13 @@ class Source(ABC):
         """
         return self.translate(inputs)
 
+    def translate_by_layers(self, inputs: Tensors) -> Graph | None:
+        """Translate the model for a diagnosis, if `translate` folds a layer's weights or settings into others.
+
+        Return None if the graph from `translate` serves.
+        """
+        return None
+
     def fingerprint(self) -> str | None:
         """Return a digest of the model's structure and weights, or None if they cannot be read."""
         return None
@@ -221,6 +228,14 @@ class Frontend(Protocol):
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         """Load the model, or raise `UsageError`. `example` is what a `file.py:function` returned beside the model."""
+
+
+@runtime_checkable
+class BuildWatcher(Protocol):
+    """A frontend whose models do not remember the lines that built them."""
+
+    def watching_builds(self) -> contextlib.AbstractContextManager[None]:
+        """Record those lines while a `file.py:function` is imported and called, which is in a worker."""
 
 
 # Backends and accelerators

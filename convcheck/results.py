@@ -128,6 +128,17 @@ class Culprit:
     max_abs: float | None = None
     z: float | None = None
     region: int | None = None
+    port_module: str = ""
+    """For a mistake in a port, the layer that has it. `port_source` is the line that calls that layer."""
+    port_source: str = ""
+    hint: str = ""
+    """What differs between the port and the source."""
+    proved: bool = False
+    """Whether the hint was applied, and the two models then gave the same values there."""
+    port_places: tuple[str, ...] = ()
+    """The module and the line of every layer of the port that has this mistake."""
+    side_by_side: tuple[tuple[str, str, str], ...] = ()
+    """What is known of the two layers. Each row has a name, the source's value and the port's."""
 
 
 @dataclass(frozen=True)
@@ -243,6 +254,8 @@ class Check:
     """How far it was tried: its probes, the sizes of each dynamic axis, and the port's edges that were not reached."""
     size_ranges: tuple[str, ...] = ()
     """The shapes that each symbolic build takes, such as `ids:1..x1..512`. `1..` has no end."""
+    traceback: str = ""
+    """Where in the user's code a port has raised."""
 
     @property
     def passed(self) -> bool:
@@ -275,6 +288,8 @@ class Report:
     """The folder that the run saved the report in."""
     coverage: tuple[str, ...] = ()
     """What no check was tried on: optional inputs, and the source's clips, branches and masks."""
+    ports: tuple[str, ...] = ()
+    """The names of the checks that are the user's own ports."""
 
     @property
     def verdict(self) -> Verdict:

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from convcheck.errors import counted
+from convcheck.errors import counted, listing
 from convcheck.results import GRAPH_CHECK, Check, Culprit, Report
 
 _CULPRITS_SHOWN = 8
@@ -25,12 +25,15 @@ def describe_culprit(culprit: Culprit) -> str:
     return f"{culprit.message}. {_STAGE_SENTENCES[culprit.stage].format(region=culprit.region)}"
 
 
-def findings(check: Check, folder: str = "") -> list[str]:
-    """List a check's culprits, and then the search's message. Each reproducer's path starts with `folder`."""
+def findings(check: Check, folder: str | None = "") -> list[str]:
+    """List a check's culprits, and then the search's message.
+
+    Each reproducer's path starts with `folder`, which is None if they have not been written.
+    """
     lines = []
     for culprit in check.culprits[:_CULPRITS_SHOWN]:
         line = describe_culprit(culprit)
-        if culprit.reproducer:
+        if culprit.reproducer and folder is not None:
             line += f" Reproducer: {Path(folder, culprit.reproducer)}"
         lines.append(line.strip())
     if hidden := check.culprits[_CULPRITS_SHOWN:]:
@@ -48,6 +51,8 @@ def next_step(report: Report) -> str:
     stages = {culprit.stage for culprit in check.culprits}
     if "translation" in stages:
         return "Write that operator in another way in the model, or send its reproducer to the exporter's authors."
+    if hinted := [culprit for culprit in check.culprits if culprit.hint]:
+        return _next_step_for_mistakes(check, hinted)
     if "port" in stages:
         return "Fix the port where it first diverges, and compare again."
     if check.name != GRAPH_CHECK and (stages or check.status == "unsupported"):
@@ -58,6 +63,19 @@ def next_step(report: Report) -> str:
     if check.status == "crashed":
         return f"{check.name}: {check.message}. See convcheck.log for what the framework printed."
     return f"{check.name}: {check.message}."
+
+
+def subject_of(report: Report) -> str:
+    """Name what the verdict is about: the model, or else the ports that were checked against it."""
+    return f"{listing(report.ports, 3)} against {report.model}" if report.ports else report.model
+
+
+def _next_step_for_mistakes(check: Check, culprits: list[Culprit]) -> str:
+    first, *others = culprits
+    place = first.port_source or first.port_module
+    where = f"{check.name} at {place}" if place else check.name
+    rest = f" Then mend the {counted(len(others), 'other mistake')} below." if others else ""
+    return f"Mend {where}: {first.hint}.{rest}"
 
 
 def _next_step_after_pass(report: Report) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from convcheck.results import Check, Report
 from convcheck.text import printable
 
-from .advice import findings, next_step
+from .advice import findings, next_step, subject_of
 from .tables import ACCURACY_COLUMNS, ERROR_COLUMNS, accuracy_rows, error_cells, format_status
 
 
 def render(report: Report) -> str:
     lines = [
-        f"## {report.verdict.capitalize()}: {_escape(report.model)}",
+        f"## {report.verdict.capitalize()}: {_escape(subject_of(report))}",
         "",
         f"{_escape(report.headline)}. {_escape(next_step(report))}",
         "",
@@ -27,9 +27,19 @@ def render(report: Report) -> str:
         lines += [f"- **Worse than {_escape(baseline.path)}**: {_escape(line)}" for line in baseline.worse]
     notes = [f"Reference: {report.reference}; data: {report.data}", *report.notes, *report.coverage]
     lines += [f"- {_escape(note)}" for note in notes]
+    for check in report.checks:
+        if check.traceback:
+            lines += ["", f"The traceback of {_escape(check.name)}:", "", *_code_block(check.traceback.splitlines())]
     if report.command:
-        lines += ["", f"    {printable(report.command)}"]
+        lines += ["", *_code_block([report.command])]
     return "\n".join(lines) + "\n"
+
+
+def _code_block(lines: Sequence[str]) -> list[str]:
+    """Fence text. After a list, an indented block would be a further paragraph of its last item, with live markup."""
+    lines = list(map(printable, lines))
+    fence = "`" * (3 + max(map(len, re.findall("`+", "".join(lines))), default=0))
+    return [f"{fence}text", *lines, fence]
 
 
 def _remarks(check: Check) -> list[str]:

@@ -119,7 +119,10 @@ def _verdict(report: Report) -> list[Text]:
     """Show the verdict, followed by each check's culprits."""
     lines = [_text(report.verdict.upper(), f"bold {_colour(report.verdict)}") + _text(f": {report.headline}")]
     for check in report.checks:
-        lines += [_text(f"{check.name}: ", "bold red") + _text(line) for line in findings(check, report.folder)]
+        lines += [_text(f"{check.name}: ", "bold red") + _text(line) for line in findings(check, report.folder or None)]
+        if check.traceback:
+            lines += [_text(f"{check.name}: ", "bold red") + _text("its traceback:")]
+            lines += [_text(f"  {line}") for line in check.traceback.splitlines()]
     return lines
 
 

@@ -25,7 +25,7 @@ LAYERS = (
     *("defaults", "progress", "errors", "tensors", "text", "files", "config", "registry", "cache", "user_code"),
     "cuda",
     *("results", "stored", "graph", "plugins", "codegen", "evaluators", "workers", "timing", "data", "build"),
-    *("envelopes", "judge", "sources", "engine", "locate", "cluster", "kit", "commands", "cli"),
+    *("envelopes", "judge", "sources", "engine", "diagnose", "locate", "cluster", "kit", "commands", "cli"),
 )
 SIBLINGS = {"locate", "cluster", "kit"}
 """These share a layer, and do not import one another."""

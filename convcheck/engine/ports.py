@@ -95,7 +95,7 @@ class PortCandidate(Candidate):
     def translation(self, model: OpenModel, inputs: Tensors) -> Translation | None:
         """Get the port's own graph for one of the samples, if it has one."""
         try:
-            return self._own_translations(model).try_graph_for(self.pairing.feed(inputs))
+            return self.own_translations(model).try_graph_for(self.pairing.feed(inputs))
         except OSError:
             return None
 
@@ -130,7 +130,7 @@ class PortCandidate(Candidate):
         port = self._started(model.pool)
         pairing = self._paired(port, inputs)
         try:
-            translations = self._own_translations(model)
+            translations = self.own_translations(model)
         except OSError as error:
             return NoEnvelope(brief(error), is_accident=True)
         request = dataclasses.replace(request, row_axes=(), channel_moves=pairing.channel_moves)
@@ -145,11 +145,15 @@ class PortCandidate(Candidate):
         deviations = {name: list(rows) for name, rows in runs.items()}
         return Envelope(centre, own.kinds, own.overflows, spread, deviations, half_weights=own.half_weights)
 
-    def trace(self, pool: WorkerPool, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Intermediates]:
-        """Run one sample. Return the port's outputs under the reference's names, and its intermediate tensors."""
+    def running(self, pool: WorkerPool, inputs: Tensors) -> tuple[SourceClient, Pairing]:
+        """Get the port itself, started again if it has died, and its pairing for these inputs."""
         port = self._started(pool)
         port.restart_if_dead()
-        pairing = self._paired(port, inputs)
+        return port, self._paired(port, inputs)
+
+    def trace(self, pool: WorkerPool, inputs: Tensors, reference: Tensors, path: Path) -> tuple[Tensors, Intermediates]:
+        """Run one sample. Return the port's outputs under the reference's names, and its intermediate tensors."""
+        port, pairing = self.running(pool, inputs)
         outputs = pairing.run(port.run, inputs, reference)
         return outputs, port.trace(pairing.feed(inputs), path)
 
@@ -167,7 +171,7 @@ class PortCandidate(Candidate):
     def _loaded(self, port: SourceClient) -> Description:
         return port.description if self._loading is None else self._loading.result()
 
-    def _own_translations(self, model: OpenModel) -> Translations:
+    def own_translations(self, model: OpenModel) -> Translations:
         if self._translations is None:
             folder = Path(tempfile.mkdtemp(dir=model.pool.scratch))
             self._translations = Translations(self._started(model.pool), folder, model.translations.cache)

@@ -1,7 +1,9 @@
 """Where each node came from in the user's model."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 from convcheck.errors import counted, listing
 from convcheck.graph.model import Graph, Node, Value, all_nodes, bodies, name_of
@@ -9,6 +11,9 @@ from convcheck.graph.model import Graph, Node, Value, all_nodes, bodies, name_of
 _FIELDS = ("module", "source", "operator")
 _SOURCE_NAME = "convcheck.source_name"
 _PARENT = "convcheck.parent"
+_FRAMEWORKS = frozenset({"python", "convcheck", "torch", "tensorflow", "keras", "tf_keras", "numpy", "optree"})
+# In a checkout, the plug-in folders lie beside the core.
+_OUR_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}/" for name in ("convcheck", "frontends", "backends"))
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,40 @@ class Origin:
     def place(self) -> str:
         """The module and the source line, as in `decoder.up, net.py:41`."""
         return ", ".join(filter(None, [self.module, self.source]))
+
+
+def own_line(frames: Sequence[tuple[str, int, str]]) -> str:
+    """Pick the model's own line, as `file:line`, from a stack of files, lines and functions. The outermost comes first.
+
+    That is the innermost line in the package of the model's class. The files that are not installed count as one.
+    """
+    packages = [(package_of(file), file, line, function) for file, line, function in frames]
+    outside = [frame for frame in packages if frame[0] not in _FRAMEWORKS]
+    model = next((frame for frame in outside if frame[3] in ("forward", "call")), outside[0] if outside else None)
+    for package, file, line, _ in reversed(outside):
+        if model is not None and package == model[0]:
+            return f"{PurePosixPath(_with_slashes(file)).name}:{line}"
+    return ""
+
+
+def package_of(file: str) -> str:
+    """Name the installed package that a file is in, also on another machine. Return "" for a file of the user's."""
+    file = _with_slashes(file)
+    if found := re.search(r"-packages/([^/.]+)|^(torch)/", file):
+        return found[1] or found[2]
+    if file.startswith("<") and not file.startswith("<ipython"):
+        return "python"
+    if re.search(r"/lib/python3\.\d+/|__autograph_generated", file):
+        return "python"
+    return "convcheck" if file.startswith(_OUR_FOLDERS) else ""
+
+
+def is_framework(file: str) -> bool:
+    return package_of(file) in _FRAMEWORKS
+
+
+def _with_slashes(file: str) -> str:
+    return file.replace("\\", "/")
 
 
 def origin_of(node: Node) -> Origin:

@@ -30,6 +30,13 @@ class Rules:
     def tolerance_for(self, output: str) -> Tolerance | None:
         return self.output_tolerances.get(output, self.tolerance)
 
+    def as_arguments(self) -> dict[str, object]:
+        """Give the keyword arguments that set these rules, as far as they need no config file."""
+        arguments: dict[str, object] = dict(dataclasses.asdict(self.tolerance)) if self.tolerance else {}
+        if self.any_order:
+            arguments["any_order"] = list(self.any_order)
+        return arguments
+
     def for_model(self, graph: Graph | None, inputs: Tensors, reference: Tensors) -> "Rules":
         """Fit the rules to a model, given one sample of it. Raise `UsageError` if they do not fit."""
         self._check_names(list(reference))

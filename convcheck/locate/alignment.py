@@ -1,13 +1,13 @@
 """Pairing the graph's intermediate tensors with those of another model: by name, by origin or by value."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from convcheck.graph.model import Value, name_of
+from convcheck.graph.model import Value, name_of, reads
 from convcheck.graph.origin import origin_of, source_name_of
 from convcheck.locate.parts import Values
 from convcheck.sources.loaded import Intermediates
@@ -19,6 +19,8 @@ _SAME_DISTANCE = 1e-4
 """The relative distance below which two tensors are taken to be the same."""
 _MIN_CORRELATION = 0.5
 _LIKELY_CORRELATION = 0.99
+_FUSIBLE = ("Add", "Mul", "BatchNormalization", "Relu", "Clip", "LeakyRelu", "Transpose", "Reshape", "Identity")
+_FUSED_STEPS = 3
 
 _AxisMove = tuple[int, int]
 """The source and destination of a channel axis, as for `numpy.moveaxis`."""
@@ -64,16 +66,16 @@ class _Sketch:
 def align(values: Sequence[Value], ours: Values, theirs: Intermediates) -> dict[Value, Pair]:
     """Pair as many of `values` as possible. Those with the same name or the same values go first."""
     sketches = _sketches_by_signature(theirs.tensors)
+    nearest = {value: _nearest_first(ours[name_of(value)], sketches) for value in values}
+    equal = {value: pair for value in values if (pair := _equal_pair(ours[name_of(value)], nearest[value]))}
     pairs: dict[Value, Pair] = {}
     guesses: list[tuple[Value, Pair]] = []
     for value in values:
-        array = ours[name_of(value)]
-        candidates = _compare(_sample_elements(array), sketches.get(_signature(array), []))
-        nearest_first = sorted(candidates, key=lambda pair: pair.distance)
-        if pair := _clear_pair(value, array, nearest_first):
+        if pair := _named_pair(value, nearest) or equal.get(value):
             pairs[value] = pair
-        elif is_float(array.dtype):
-            guesses += [(value, pair) for pair in _plausible_pairs(value, nearest_first, theirs)]
+        elif is_float(ours[name_of(value)].dtype):
+            plausible = _plausible_pairs(value, nearest[value], theirs)
+            guesses += [(value, pair) for pair in plausible if not _suits_a_neighbour(value, pair, nearest)]
     taken = {pair.other for pair in pairs.values()}
     for value, pair in sorted(guesses, key=lambda guess: _rank(guess[1])):
         if value not in pairs and pair.other not in taken:
@@ -82,11 +84,30 @@ def align(values: Sequence[Value], ours: Values, theirs: Intermediates) -> dict[
     return {value: pairs[value] for value in values if value in pairs}
 
 
-def _clear_pair(value: Value, array: Array, nearest_first: Sequence[Pair]) -> Pair | None:
-    """Find a tensor of the same name, or else one with the same values, unless those are all alike."""
-    for pair in nearest_first:
-        if pair.other == source_name_of(value):
-            return replace(pair, by="name")
+def _nearest_first(array: Array, sketches: dict[object, list[_Sketch]]) -> list[Pair]:
+    return sorted(_compare(_sample_elements(array), sketches.get(_signature(array), [])), key=lambda p: p.distance)
+
+
+def _named_pair(value: Value, nearest: Mapping[Value, Sequence[Pair]]) -> Pair | None:
+    pair = next((pair for pair in nearest[value] if pair.other == source_name_of(value)), None)
+    return None if pair is None or _suits_a_neighbour(value, pair, nearest) else replace(pair, by="name")
+
+
+def _suits_a_neighbour(value: Value, pair: Pair, nearest: Mapping[Value, Sequence[Pair]]) -> bool:
+    """Tell whether the other tensor is much nearer to one just before or after this, as beyond a bias or a ReLU.
+
+    A converter that fuses those steps gives the result the name of any of them.
+    """
+    neighbours = {value}
+    for _ in range(_FUSED_STEPS):
+        nodes = [node for one in neighbours for node in (one.producer(), *one.consumers()) if node is not None]
+        neighbours |= {one for node in nodes if node.op_type in _FUSIBLE for one in (*reads(node), *node.outputs)}
+    rivals = (rival for one in neighbours - {value} for rival in nearest.get(one, ()) if rival.other == pair.other)
+    return pair.distance > _SAME_DISTANCE and any(rival.distance < pair.distance / 4 for rival in rivals)
+
+
+def _equal_pair(array: Array, nearest_first: Sequence[Pair]) -> Pair | None:
+    """Find a tensor with the same values, unless those are all alike."""
     if not nearest_first or not is_float(array.dtype) or array.size <= 1:
         return None
     nearest = nearest_first[0]

@@ -70,6 +70,7 @@ class Locator(ABC, Generic[_C]):
 
     def __init__(self, run: Run, candidate: _C, subject: Subject, options: LocateOptions) -> None:
         self.model = run.model
+        self.rules = run.judges[candidate].error_model.rules
         self.candidate = candidate
         self.subject = subject
         self.options = options

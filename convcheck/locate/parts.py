@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from convcheck.graph.cut import cut
+from convcheck.graph.cut import cut, is_tensor, with_sequence_producers
 from convcheck.graph.model import Graph, Node, Value, all_nodes, is_used, name_of, reads, spec_of, varying_nodes
 from convcheck.graph.pin import NEVER_FOLDED
 from convcheck.tensors import Array, Tensors
@@ -24,11 +24,6 @@ class Part:
     graph: Graph
     inputs: Tensors
     expected: Tensors
-
-
-def is_tensor(value: Value) -> bool:
-    """Tell whether a value is a tensor, rather than a sequence or an omitted optional."""
-    return bool(value.name) and (value.type is None or isinstance(value.type, ir.TensorType))
 
 
 def results_of(nodes: Iterable[Node]) -> list[Value]:
@@ -80,7 +75,7 @@ class Cutter:
         """Cut out these nodes. What they read from others becomes an input if it is live, and otherwise a constant."""
         if outputs is None:
             outputs = self.outputs_of(nodes)
-        ordered = sorted(_with_sequence_producers(nodes), key=self._positions.__getitem__)
+        ordered = sorted(with_sequence_producers(nodes), key=self._positions.__getitem__)
         constants = {value.name for node in ordered for value in reads(node) if not self.is_live(value)}
         graph = cut(self.graph, ordered, outputs)
         if any(spec_of(value).fixed_shape is None for value in self.graph.graph.inputs):
@@ -101,19 +96,6 @@ class Cutter:
                 inputs[name_of(value)] = array
         expected = {name_of(value): values[name_of(value)] for value in outputs if value.name in values}
         return Part(graph, inputs, expected)
-
-
-def _with_sequence_producers(nodes: Sequence[Node]) -> set[Node]:
-    """Add the nodes that make each sequence which these read, since a sequence cannot be fed as an input."""
-    found = set(nodes)
-    pending = list(nodes)
-    while pending:
-        for value in reads(pending.pop()):
-            producer = value.producer()
-            if not is_tensor(value) and producer is not None and producer not in found:
-                found.add(producer)
-                pending.append(producer)
-    return found
 
 
 def name_in_part(number: int, name: str | None) -> str:

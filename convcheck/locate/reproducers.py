@@ -121,8 +121,8 @@ def of_graph(part: Part, finding: Finding, title: str, runner: str | None, spec:
     backend = "onnx" if spec == GRAPH_SPEC else spec.absolute()  # The `graph` check comes along with any backend.
     script = _THROUGH_CONVCHECK.format(title=remark(title), backends=literal([backend]))
     return files | {
-        "inputs.npz": _npz_bytes(inputs),
-        "expected.npz": _npz_bytes(part.expected),
+        "inputs.npz": npz_bytes(inputs),
+        "expected.npz": npz_bytes(part.expected),
         "repro.py": script.encode(),
     }
 
@@ -150,14 +150,14 @@ def _standalone_files(
     crashes = finding.status not in ("fail", "pass")
     script = _SCRIPT.format(title=remark(title), crashes=crashes, runner=runner.strip(), model=model)
     return {
-        "inputs.npz": _npz_bytes(inputs),
-        "expected.npz": _npz_bytes(expected),
-        "allowed.npz": _npz_bytes(allowed),
+        "inputs.npz": npz_bytes(inputs),
+        "expected.npz": npz_bytes(expected),
+        "allowed.npz": npz_bytes(allowed),
         "repro.py": script.encode(),
     }
 
 
-def _npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
     """Write an .npz file. `numpy.savez` would mistake an array named `file` for its own argument."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

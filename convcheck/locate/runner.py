@@ -103,6 +103,14 @@ class SubgraphRunner:
     def close(self) -> None:
         self._builder.close()
 
+    @property
+    def seconds_left(self) -> float:
+        """Raises `OutOfTime` if there are none."""
+        seconds = self._deadline - time.monotonic()
+        if seconds <= 0:
+            raise OutOfTime
+        return seconds
+
     def new_path(self, suffix: str) -> Path:
         return self._pool.scratch / f"part-{next(self._file_numbers)}{suffix}"
 
@@ -203,10 +211,7 @@ class SubgraphRunner:
         )
 
     def _call(self, method: Callable[Concatenate[Builder, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        seconds_left = self._deadline - time.monotonic()
-        if seconds_left <= 0:
-            raise OutOfTime
-        timeout = Timeout(min(seconds_left + 1, self._pool.timeout), "building or running a part")
+        timeout = Timeout(min(self.seconds_left + 1, self._pool.timeout), "building or running a part")
         try:
             return self._builder.running(self._pool).call(timeout, method, *args, **kwargs)
         except CheckStopped:

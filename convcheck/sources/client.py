@@ -44,6 +44,10 @@ class SourceClient:
         self._worker = None if model.is_live else self._spawn()
 
     @property
+    def model(self) -> ModelRef:
+        return self._model
+
+    @property
     def description(self) -> Description:
         return self._description or self.load()
 
@@ -123,6 +127,12 @@ class SourceClient:
 
     def translate(self, inputs: Tensors, path: Path, ranges: Mapping[str, ShapeRange] | None = None) -> None:
         self._call_exporter("translating", LoadedSource.translate, inputs, path, ranges)
+
+    def translate_by_layers(self, inputs: Tensors, path: Path) -> bool:
+        return self._call_exporter("translating", LoadedSource.translate_by_layers, inputs, path)
+
+    def lines_run(self, inputs: Tensors) -> list[str]:
+        return self._call_exporter("running", LoadedSource.lines_run, inputs)
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         self._call_exporter("exporting", LoadedSource.export, form, inputs, path)

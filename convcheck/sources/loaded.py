@@ -8,9 +8,10 @@ from pathlib import Path
 from convcheck.errors import Unsupported, UsageError
 from convcheck.graph import storage
 from convcheck.graph.origin import Origin
-from convcheck.plugins import Description, ShapeRange, Source, Step
+from convcheck.plugins import BuildWatcher, Description, ShapeRange, Source, Step
 from convcheck.sources.callables import CallableSource
-from convcheck.sources.identify import ModelRef, find_frontend, is_live_model
+from convcheck.sources.identify import ModelRef, find_frontend, frontends, is_live_model
+from convcheck.sources.lines import lines_run
 from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions, timings
@@ -75,6 +76,15 @@ class LoadedSource:
         graph = self._source.translate_for_ranges(inputs, ranges) if ranges else self._source.translate(inputs)
         storage.save(graph, path)
 
+    def translate_by_layers(self, inputs: Tensors, path: Path) -> bool:
+        graph = self._source.translate_by_layers(inputs)
+        if graph is not None:
+            storage.save(graph, path)
+        return graph is not None
+
+    def lines_run(self, inputs: Tensors) -> list[str]:
+        return lines_run(lambda: self._source.run(inputs))
+
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
         self._source.export(form, inputs, path)
 
@@ -111,7 +121,11 @@ def _load(model: ModelRef) -> Source:
     given = model.given
     example = None
     if isinstance(given, str) and (reference := split_reference(given)):
-        given = call_user_code(load_object(*reference), reference[0])
+        with contextlib.ExitStack() as stack:
+            for watcher in frontends():
+                if isinstance(watcher, BuildWatcher):
+                    stack.enter_context(watcher.watching_builds())
+            given = call_user_code(load_object(*reference), reference[0])
         if isinstance(given, tuple) and len(given) == 2:
             given, example = given
         if not is_live_model(given):

@@ -91,6 +91,11 @@ class Pairing:
             converted[spec.name] = array if not rounds and is_float(array.dtype) and is_float(cast.dtype) else cast
         return converted
 
+    @property
+    def output_names(self) -> dict[str, str]:
+        """The port's name for each of the source's outputs that it has, once it has run."""
+        return self._outputs or {}
+
     def source_names(self) -> dict[str, str]:
         """Map the port's input names to the source's."""
         return {spec.name: name for name, spec in (self._inputs or {}).items()}

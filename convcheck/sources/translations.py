@@ -86,6 +86,19 @@ class Translations:
         except Unsupported:
             return None
 
+    def by_layers(self, inputs: Tensors, path: Path) -> Translation | None:
+        """Get the graph that a diagnosis of these inputs reads. It is written to `path` if it is a new one."""
+        try:
+            if not self._source.translate_by_layers(inputs, path):
+                usual = self.graph_for(inputs)
+                if not notes_of(usual.graph):
+                    return usual
+                self._source.translate(inputs, path)  # A trace holds only for the sample that it was made on.
+        except CheckStopped:
+            self._source.restart_if_dead()
+            return None
+        return Translation(path, storage.load(path))
+
     def export_for(self, form: str, inputs: Tensors) -> Path:
         """Get the source's export in one of its framework's own forms. Raise `Unsupported` if that fails."""
         key = (form, specs_of(inputs))

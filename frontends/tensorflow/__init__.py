@@ -1,5 +1,6 @@
 """The TensorFlow frontend: Keras files, SavedModels, frozen graphs, TFLite, and live models and functions."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -25,6 +26,13 @@ class TensorFlowFrontend:
         from .private_tensorflow import is_trackable
 
         return isinstance(model, tf.Module | tf.types.experimental.Callable) or is_trackable(model)
+
+    def watching_builds(self) -> contextlib.AbstractContextManager[None]:
+        if not importlib.util.find_spec("wrapt"):  # It comes with TensorFlow.
+            return contextlib.nullcontext()
+        from .built_lines import recording
+
+        return recording()
 
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         if not all(map(importlib.util.find_spec, _REQUIRED_PACKAGES)):

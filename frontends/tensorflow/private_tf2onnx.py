@@ -12,6 +12,9 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 
 from convcheck.graph.model import Graph
 
+TENSORFLOW_NAME = "tensorflow_name"
+"""The key in `meta` of the operation that a node stands for, if its own name does not tell."""
+
 _OPSET = 18
 # The other optimizers fold BatchNorm into convolutions, and merge weights that happen to be equal.
 OPTIMIZERS = ("optimize_transpose", "fold_constants", "loop_optimizer", "global_pool_optimizer", "remove_identity")
@@ -51,8 +54,14 @@ def _convert(tf_graph: Any, inputs: list[str], outputs: list[str], tflite_path: 
         output_names=outputs,
         tflite_path=tflite_path,
     )
+    # A Resize is built with a name of its own. The Transpose after it has TensorFlow's, and may be optimized away.
+    resizes = [node for node in converted.get_nodes() if node.type == "Resize"]
+    names = {node.name: user.name for node in resizes for user in converted.find_output_consumers(node.output[0])}
     optimizers = {name: factory for name, factory in optimizer._get_optimizers().items() if name in OPTIMIZERS}
     graph: Graph = ir.from_proto(optimizer.optimize_graph(converted, optimizers=optimizers).make_model("tensorflow"))
+    for node in graph.graph:
+        if node.name in names:
+            node.meta[TENSORFLOW_NAME] = names[node.name]
     _restore_inputs(graph, inputs, converted)
     return graph
 

@@ -13,8 +13,9 @@ from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Intermediate, Source
 from convcheck.tensors import Array, Dim, Tensors, named_leaves, to_array
 
+from . import private_keras
 from .calling import CallingConvention
-from .layers import LayerScopes
+from .layers import LayerScopes, is_batch_norm
 from .translating import from_function, intermediate_tensors
 
 _T = TypeVar("_T")
@@ -64,15 +65,22 @@ class TensorFlowSource(Source):
         yield lambda: function(tensors)
 
     def translate(self, inputs: Tensors) -> Graph:
+        return self._translate(inputs, whole_norms=False)
+
+    def translate_by_layers(self, inputs: Tensors) -> Graph | None:
+        has_norms = any(map(is_batch_norm, private_keras.sublayers(self.model)))
+        return self._translate(inputs, whole_norms=True) if has_norms else None
+
+    def _translate(self, inputs: Tensors, whole_norms: bool) -> Graph:
         outputs = list(self.run(inputs))
         return self._with_trace(
-            inputs, lambda function, scopes: from_function(function, list(inputs), outputs, scopes.origin)
+            inputs, lambda function, scopes: from_function(function, list(inputs), outputs, scopes.origin), whole_norms
         )
 
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
         return self._with_trace(inputs, lambda function, scopes: intermediate_tensors(function, inputs, scopes.origin))
 
-    def _with_trace(self, inputs: Tensors, use: Callable[[Any, LayerScopes], _T]) -> _T:
+    def _with_trace(self, inputs: Tensors, use: Callable[[Any, LayerScopes], _T], whole_norms: bool = False) -> _T:
         """Trace the model to a concrete function, and pass that to `use`.
 
         The first attempt keeps the model's dynamic dimensions. If either step fails, the second has the sample's sizes.
@@ -89,8 +97,9 @@ class TensorFlowSource(Source):
         for shapes in (dynamic_shapes, fixed_shapes):
             specs = [tf.TensorSpec(shapes[name], array.dtype) for name, array in inputs.items()]
             try:
-                with LayerScopes(self.model) as scopes:
+                with LayerScopes(self.model, whole_norms) as scopes:
                     function = tf.function(flat).get_concrete_function(*specs)
+                scopes.read_lines(function, flat)
                 return use(function, scopes)
             except Exception as error:
                 failure = error

@@ -69,6 +69,9 @@ def _tidy(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], find_orig
     """Give tf2onnx's graph origins and stable names, expand its GELUs, and remove redundant transposes."""
     origins = {node: _node_origin(node, find_origin) for node in all_nodes(graph)}
     _rename_after_origins(origins)
+    for node in origins:  # This comes after the renaming, since stored plans hold the ids that it gives.
+        if name := node.meta.get(private_tf2onnx.TENSORFLOW_NAME):
+            origins[node] = find_origin(name, node.op_type)
     origins_by_name = {node.name: origin for node, origin in origins.items()}
     graph = finish(graph, lambda node: origins_by_name.get(node.name, Origin()), inputs, outputs)
     # Keras writes a GELU with Erfc, and TFLite as TFL_GELU. tf2onnx translates neither.

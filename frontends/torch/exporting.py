@@ -56,15 +56,15 @@ class Flat(nn.Module):
 
 
 @contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    """Turn off logging and warnings.
+def prepared() -> Iterator[None]:
+    """Have the exporters keep whole stack traces, and turn off logging and warnings.
 
     The exporters log pages of text to the stream that torch found on import, which may be the user's terminal.
     """
     previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), private.with_whole_stack_traces():
             yield
     finally:
         logging.disable(previous_level)
@@ -77,9 +77,9 @@ def to_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.Ex
     return torch.export.export(flat, tensors)
 
 
-def to_decomposed_program(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
-    """Export the program that the ONNX exporter translates. The graph's values are named after this program's nodes."""
-    return private.decompose_for_onnx(torch.export.export(flat, tensors), _OPSET)
+def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Make the program that the ONNX exporter translates. The graph's values are named after this program's nodes."""
+    return private.decompose_for_onnx(program, _OPSET)
 
 
 def to_graph(
@@ -130,7 +130,7 @@ def to_graph(
 def _describe_missing_operators(flat: Flat, tensors: tuple[torch.Tensor, ...]) -> str:
     """List every operator that the exporter cannot translate, with its origins. The exporter stops at the first."""
     try:
-        nodes = to_decomposed_program(flat, tensors).graph.nodes
+        nodes = decomposed(torch.export.export(flat, tensors)).graph.nodes
     except Exception:  # The export failed before it reached the operators.
         return ""
     places_by_operator: dict[str, list[str]] = {}

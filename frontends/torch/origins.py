@@ -2,19 +2,16 @@
 
 import ast
 import re
-from pathlib import Path
 
 import torch
 
 from convcheck.graph.model import Node
-from convcheck.graph.origin import Origin
+from convcheck.graph.origin import Origin, own_line
 
 from . import private
 
 WRAPPED = "_source"
 """The name of the user's model inside the wrapper that is exported."""
-
-_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
 def exported_origin(node: Node) -> Origin:
@@ -25,7 +22,7 @@ def exported_origin(node: Node) -> Origin:
     classes = ast.literal_eval(metadata.get("pkg.torch.onnx.class_hierarchy", "[]"))
     modules = scopes[:-1]
     module = modules[-1] if modules and private.PLACEHOLDER_SCOPE not in modules[-1] else ""
-    line = _innermost_user_line(metadata.get("pkg.torch.onnx.stack_trace", ""))
+    line = _line_in(metadata.get("pkg.torch.onnx.stack_trace", ""))
     operator = classes[-1] if classes else node.op_type
     return Origin(_without_wrapper(module), line, operator)
 
@@ -35,7 +32,7 @@ def fx_origin(node: torch.fx.Node) -> Origin:
     module_stack = node.meta.get("nn_module_stack") or {}
     modules = [path for path, _ in module_stack.values()]
     module = modules[-1] if modules else ""
-    line = _innermost_user_line(node.meta.get("stack_trace") or "")
+    line = _line_in(node.meta.get("stack_trace") or "")
     return Origin(_without_wrapper(module), line, str(node.target))
 
 
@@ -52,18 +49,9 @@ def traced_origin(node: Node) -> Origin:
     return Origin(_without_wrapper(".".join(parts)), operator=node.op_type)
 
 
-def _innermost_user_line(stack_trace: str) -> str:
-    """Find the last frame that is in the user's code, as `file:line`."""
-    for file, line in reversed(re.findall(r'File "(.+?)", line (\d+)', stack_trace)):
-        if _is_user_file(file):
-            return f"{Path(file).name}:{line}"
-    return ""
-
-
-def _is_user_file(file: str) -> bool:
-    # An exported program may have been saved on another machine, where torch was installed in another folder.
-    in_torch = re.search(r"(^|-packages/)torch/|^<", file.replace("\\", "/"))
-    return not in_torch and not any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+def _line_in(stack_trace: str) -> str:
+    frames = re.findall(r'File "(.+?)", line (\d+)(?:, in (\S+))?', stack_trace)
+    return own_line([(file, int(line), function) for file, line, function in frames])
 
 
 def _without_wrapper(module: str) -> str:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -95,9 +96,15 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def graph_inputs(program: ExportedProgram, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_whole_stack_traces() -> AbstractContextManager[object]:
+    """Have an export record the lines in every function, and not only in those named `forward`."""
+    always_off = property(lambda _: False, lambda *_: None)
+    return mock.patch.object(fx.proxy.TracerBase, "_record_forward_stack_traces_only", always_off, create=True)
+
+
+def graph_inputs(program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
     """Get a value for each placeholder in the program's graph: its weights, and then the flattened arguments."""
-    return program._graph_module_flat_inputs(args, {})  # type: ignore[no-any-return]
+    return program._graph_module_flat_inputs(args, kwargs or {})
 
 
 # TorchScript

@@ -147,7 +147,7 @@ class TorchSource(Source):
         if self.has_drawn():  # Shared draws are constants of one shape.
             ranges = {}
         flat = exporting.Flat(self.module, self.convention, list(inputs))
-        with evaluating(self.module, self.options.training), exporting.silenced():
+        with evaluating(self.module, self.options.training), exporting.prepared():
             graph = exporting.to_graph(
                 flat, self._tensors(inputs), outputs, self.program, self.options.any_batch, ranges
             )
@@ -164,7 +164,7 @@ class TorchSource(Source):
             return super().export(form, inputs, path)
         flat = exporting.Flat(self.module, self.convention, list(inputs))
         try:
-            with evaluating(self.module, self.options.training), exporting.silenced(), path.open("wb") as file:
+            with evaluating(self.module, self.options.training), exporting.prepared(), path.open("wb") as file:
                 torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)
         except Exception as error:
             raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
@@ -194,17 +194,18 @@ class TorchSource(Source):
         key = (form, digest_of_tensors(inputs))
         if key not in self._latest_run:
             flat = exporting.Flat(self.module, self.convention, list(inputs))
-            tensors = self._tensors(inputs)
+            # A program that is exported again loses its modules and its lines.
+            arguments = (self._tensors(inputs), {}) if self.program is None else self._arguments(inputs)
             self._latest_run.clear()
             try:
-                with evaluating(self.module, self.options.training), exporting.silenced():
+                with evaluating(self.module, self.options.training), exporting.prepared():
                     if form == "graph":
-                        program = exporting.to_decomposed_program(flat, tensors)
+                        program = exporting.decomposed(self.program or torch.export.export(flat, arguments[0]))
                     else:
                         # An empty table only removes in-place operators, which would overwrite intermediate values.
-                        program = exporting.to_program(flat, tensors).run_decompositions({})
+                        program = (self.program or exporting.to_program(flat, arguments[0])).run_decompositions({})
                     with self._arithmetic():
-                        self._latest_run[key] = ProgramRun(program, tensors)
+                        self._latest_run[key] = ProgramRun(program, arguments)
             except Exception as error:
                 raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
         return self._latest_run[key]

@@ -13,6 +13,7 @@ from convcheck.plugins import Intermediate, Step
 from convcheck.tensors import leaf_paths, to_array
 
 from . import private
+from .calling import Arguments
 from .origins import fx_origin
 
 # The start of a reproducer's model.py.
@@ -61,11 +62,11 @@ class Subgraph:
 class ProgramRun:
     """One run of an exported program, which keeps the value of every node."""
 
-    def __init__(self, program: torch.export.ExportedProgram, tensors: tuple[torch.Tensor, ...]) -> None:
+    def __init__(self, program: torch.export.ExportedProgram, arguments: Arguments) -> None:
         self._root = program.graph_module
         interpreter = fx.Interpreter(self._root, garbage_collect_values=False)
         with torch.no_grad():
-            interpreter.run(*private.graph_inputs(program, tensors), enable_io_processing=False)
+            interpreter.run(*private.graph_inputs(program, *arguments), enable_io_processing=False)
         self._values = interpreter.env
         self._calls = [node for node in self._root.graph.nodes if node.op == "call_function"]
 

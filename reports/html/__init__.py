@@ -21,6 +21,7 @@ _TEMPLATE_GLOBALS: dict[str, Any] = {
     "format_status": tables.format_status,
     "describe_culprit": advice.describe_culprit,
     "next_step": advice.next_step,
+    "subject_of": advice.subject_of,
     "charts": charts,
     "evidence": evidence,
     "z_limit": LIMIT,

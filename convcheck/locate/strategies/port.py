@@ -1,45 +1,85 @@
-"""Locating where a user's port diverges from the source."""
+"""Locating the mistakes of a user's port."""
+
+import dataclasses
 
 from convcheck.build.backends import GRAPH_SPEC
 from convcheck.build.client import BuilderClient
 from convcheck.engine.ports import PortCandidate
 from convcheck.errors import counted
-from convcheck.locate import layers
+from convcheck.locate import layers, port_reproducers
 from convcheck.locate.divergence import Divergence, OtherModel, Segment
+from convcheck.locate.hints import MistakeFinder, culprit_from
 from convcheck.locate.locator import Locator
 from convcheck.locate.outcome import culprit_of, is_or_are
-from convcheck.locate.parts import Cutter, Values
+from convcheck.locate.parts import Values
+from convcheck.locate.runner import OutOfTime
+from convcheck.results import Culprit
 from convcheck.sources.loaded import Intermediates
+from convcheck.sources.translations import Translation
 
 
 class PortLocator(Locator[PortCandidate]):
-    """A port cannot be cut into parts. Its intermediate tensors are paired with the graph's, and compared."""
+    """It tries the port's own graph, then its two ends, and then the tensors that it computes when it runs."""
 
     def builder(self) -> BuilderClient:
         return BuilderClient(GRAPH_SPEC)
 
     def examine(self) -> None:
         try:
-            self._compare_tensors(self.cutter())
+            if self.subject.needs_search:
+                self._name_mistakes()
+            if self.options.asks_for_details or not self.outcome.culprits:
+                self._compare_tensors(blames=self.subject.needs_search and not self.outcome.culprits)
         finally:
             self.runner.close()
 
-    def _compare_tensors(self, cutter: Cutter) -> None:
+    def _name_mistakes(self) -> None:
+        finder = MistakeFinder(self.model, self.candidate, self.subject.sample.inputs, self.runner)
+        if branch := finder.frozen_branch():
+            self._add(culprit_from(branch))
+            return
+        diagnosis = finder.in_its_graph()
+        for mistake in diagnosis.mistakes:
+            self._add(culprit_from(mistake), finder.source_graph)
+        if not diagnosis.is_complete:
+            raise OutOfTime
+        for mistake in () if diagnosis.mistakes else finder.at_its_ends():
+            self._add(culprit_from(mistake))
+
+    def _add(self, culprit: Culprit, source_graph: Translation | None = None) -> None:
+        inputs = self.subject.sample.inputs
+        source = self.model.source.model
+        if source.is_live:
+            source_graph = source_graph or self.model.translations.try_graph_for(inputs)
+        port, _ = self.candidate.running(self.model.pool, inputs)
+        options = self.rules.as_arguments()
+        if self.model.name_map:
+            options["map"] = dict(self.model.name_map)
+        if self.candidate.precision != "fp32":
+            options["precision"] = self.candidate.precision
+        graph = source_graph and source_graph.graph
+        self.outcome.culprits.append(
+            (culprit, port_reproducers.of_port(culprit, source, graph, port.model, inputs, options))
+        )
+
+    def _compare_tensors(self, blames: bool) -> None:
         inputs = self.subject.sample.inputs
         reference = self.model.source.run(inputs)
         outputs, traced = self.candidate.trace(self.model.pool, inputs, reference, self.runner.new_path(".tensors"))
         if not traced.tensors:
-            if self.subject.needs_search:
+            if blames:
                 self.outcome.message = (
-                    "the port exposes no intermediate tensors, so the fault cannot be located. Give it as a model file"
+                    "the port exposes no intermediate tensors, and none of the usual mistakes at its inputs and "
+                    "outputs explains it, so the fault cannot be located. Give it as a model file"
                 )
             return
+        cutter = self.cutter()
         values = self.runner.trace(cutter, inputs)
         divergence = Divergence(self.runner, cutter, values, OtherModel(outputs, traced, self.candidate.precision))
         segments = divergence.segments()
-        if self.subject.needs_search:
+        if blames:
             self._blame(segments, traced, len(divergence.pairs))
-        if self.subject.needs_search or self.options.layers:
+        if blames or self.options.layers:
             self._add_layers(divergence, segments, values)
         dumped = layers.matching_nodes(list(cutter.graph.graph), self.options.dump)
         self.outcome.dumps = layers.dump_files(dumped, values, divergence.theirs)
@@ -56,7 +96,10 @@ class PortLocator(Locator[PortCandidate]):
             when = "also" if self.outcome.culprits else "first"
             fault = f"{is_or_are(segment.nodes)} where the port {when} diverges, at {place}"
             culprit = culprit_of(segment.nodes, "port", segment.finding, fault)
-            self.outcome.culprits.append((culprit, segment.reproducer(culprit.message)))
+            if pair:
+                origin = traced.origins[pair.other]
+                culprit = dataclasses.replace(culprit, port_module=origin.module, port_source=origin.source)
+            self._add(culprit)
             if not segment.is_certain:  # Downstream of an error, pairs by value are too often wrong.
                 break
 
