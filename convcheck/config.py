@@ -69,6 +69,9 @@ class Images(_Section):
 
 class Config(Bounds):
     any_order: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    mask_by: str | None = None
     map: dict[str, str] = {}
     outputs: dict[str, Bounds] = {}
     targets: dict[str, dict[str, Any]] = {}
@@ -99,7 +102,9 @@ def read_config(path: Path) -> Config:
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     """Parse a config or suite file. A syntax error becomes a `UsageError` that names its line."""
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
+        repr(document)  # tomllib reads dotted keys of any depth, which no later step could.
+        return document
     except tomllib.TOMLDecodeError as error:
         problem = str(error)
         if "line" not in problem:  # tomllib names no line for an error at the end of the document.
@@ -107,6 +112,8 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} is not valid TOML: {problem}. Write key = value, or start a comment with #."
         ) from error
+    except RecursionError as error:
+        raise UsageError(f"{path} is nested too deeply. Write key = value.") from error
 
 
 def override(section: _S, arguments: Mapping[str, Any]) -> _S:

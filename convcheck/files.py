@@ -1,7 +1,5 @@
 """Reading and writing the user's files and folders, with a `UsageError` for whatever can go wrong."""
 
-import codecs
-import contextlib
 import os
 import re
 import shutil
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pydantic
+from bs4.dammit import UnicodeDammit
 
 from convcheck.errors import UsageError, suggestion
 
@@ -60,15 +59,10 @@ def read_text(path: Path, what: str) -> str:
     """Read a text file in any encoding that editors and spreadsheets write, and normalize its line endings."""
     if path.is_dir():
         raise UsageError(f"{what} {path} is a folder. Give a file.")
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encodings = ("utf-16",) if is_utf16 else ("utf-8-sig", "cp1252")
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            if "\0" not in text:
-                return re.sub(r"\r\n?", "\n", text)
-    raise UsageError(f"{what} {path} is not text in a known encoding. Save it as UTF-8.")
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise UsageError(f"{what} {path} is not text in a known encoding. Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_model(path: Path, model: type[_Model]) -> _Model:

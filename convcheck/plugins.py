@@ -26,6 +26,21 @@ Runner = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)
+class Argument:
+    """One leaf of the user's first sample. `convcheck.data.arguments` fits these to a function's signature."""
+
+    path: tuple[str | int, ...]
+    """The keys and positions that lead to it."""
+    is_input: bool = True
+    """Whether the samples hold an array for it. They hold none for a string or for None."""
+    is_fixed: bool = False
+    """Whether it is the Python object `value` in every sample."""
+    value: Any = None
+    is_torch: bool = False
+    """Whether the user gave it as a torch tensor."""
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     """The user's options for loading a model."""
 
@@ -48,6 +63,8 @@ class LoadOptions:
     """Whether random operators give the fixed draws of `convcheck.graph.draws`, both when it runs and in its graph."""
     plugins: tuple[Path, ...] = ()
     """Native libraries with operators that the model needs, such as TensorRT plug-ins."""
+    arguments: tuple[Argument, ...] = ()
+    """What the user's samples are made of, for a model that comes with no example."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def frontend_classes() -> list[Any]:
 
 
 def role(name: str) -> Any:
-    """Load the class that does a job for the core: `evaluator`, `second-evaluator`, `envelope` or `host`."""
+    """Load what does a job for the core: `evaluator`, `second-evaluator`, `envelope`, `host` or `torch-data`."""
     return _load("roles", name)
 
 

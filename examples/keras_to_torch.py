@@ -42,6 +42,7 @@ class Port(nn.Module):
 report = convcheck.compare(source, against=Port(epsilon=1e-5).eval())
 print(report)
 assert [culprit.module for culprit in report.checks[0].culprits] == ["norm"]
+assert report.checks[0].culprits[0].hint == "epsilon is 1e-05 here, and 0.001 in the source"
 
 convcheck.assert_equivalent(source, Port(epsilon=1e-3).eval())
 

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from convcheck.errors import counted, listing
+from convcheck.errors import counted
 from convcheck.results import Baseline, Check, Report
 from convcheck.text import printable
 
@@ -111,7 +111,9 @@ def _remarks_of(check: Check) -> list[tuple[str, str]]:
         remarks.append((check.message, _colour(check.status)))
     if check.changed:
         changes = [f"{change.sample} (from class {change.reference} to {change.got})" for change in check.changed]
-        remarks.append((f"predictions changed in {listing(changes, 3)}", "dim"))
+        rest = int(check.metrics.get("changed", len(changes))) - len(changes[:3])  # Only the first 100 are listed.
+        more = f" and {rest:,} more" if rest > 0 else ""
+        remarks.append((f"predictions changed in {', '.join(changes[:3])}{more}", "dim"))
     return remarks + [(note, "dim") for note in (*check.notes, *check.coverage)]
 
 

@@ -183,3 +183,13 @@ def test_names_from_the_model_never_become_code(name, target, tmp_path):
     np.testing.assert_allclose(got[f"{name}!"], plain(graph, inputs)[f"{name}!"], atol=1e-6)
     if target == "relax":
         assert list(run_source(tmp_path / "run.py").INPUTS) == [name]
+
+
+def test_a_converted_batch_norm_keeps_its_momentum():
+    import keras
+
+    in_keras = keras.Sequential([keras.Input((4, 4, 2)), keras.layers.BatchNormalization(momentum=0.97)])
+    in_torch = nn.Sequential(nn.BatchNorm2d(2, momentum=0.03))
+    for model, shape in ((in_keras, (1, 4, 4, 2)), (in_torch, (1, 2, 4, 4))):
+        converted = convcheck.convert(model, "torch", graphs.normal(*shape))
+        assert [layer.momentum for layer in converted.modules() if isinstance(layer, nn.BatchNorm2d)] == [0.03]

@@ -13,7 +13,13 @@ import torch
 from torch import nn
 
 import convcheck
+from convcheck.frontends.torch import TorchFrontend
+from convcheck.graph.origin import Origin
+from convcheck.locate.alignment import align
 from convcheck.locate.search import Search
+from convcheck.plugins import LoadOptions
+from convcheck.sources.loaded import Intermediates
+from convcheck.sources.tensor_store import TensorStore
 from support import graphs
 from support.command import UNRULY, run_reproducer
 
@@ -154,7 +160,7 @@ def test_a_port_is_followed_to_where_it_first_diverges():
     next(a for a in port.graph.node[2].attribute if a.name == "pads").ints[:] = [2, 0, 0, 2]
     check = convcheck.compare(source, x, against=graphs.saved(port, "port.onnx"), layers=True)["port.onnx"]
     assert [(culprit.module, culprit.stage) for culprit in check.culprits] == [("3", "port")]
-    assert "first diverges" in check.culprits[0].message and "paired by" in check.culprits[0].message
+    assert check.culprits[0].hint.startswith("padding is ((2, 0), (0, 2)) here, and ((1, 1), (1, 1)) in the source")
     assert {layer.module for layer in check.layers if layer.max_abs < 1e-5} >= {"1", "2"}
 
 
@@ -171,3 +177,52 @@ def test_a_wrong_translation_of_a_keras_model_names_the_layer(monkeypatch):
         "graph"
     ]
     assert [(culprit.module, culprit.stage) for culprit in check.culprits] == [("squash", "translation")]
+
+
+INSERTS_AT_THE_END = """from convcheck.backends.onnxruntime import OnnxRuntime
+
+
+class Appends(OnnxRuntime):
+    def build(self, graph):
+        graph = graph.clone()
+        for node in graph.graph:
+            if node.op_type == "SequenceInsert":
+                node.resize_inputs(2)
+        return super().build(graph)
+"""
+
+
+def test_a_wrong_sequence_is_blamed_on_the_node_that_makes_it(cli):
+    Path("appends.py").write_text(INSERTS_AT_THE_END)
+    text = """(float[2, 3] x) => (float[6, 3] y) {
+        a = Tanh(x)  b = Exp(x)  s = SequenceConstruct(x, a)  t = SequenceInsert(s, b, at)
+        y = ConcatFromSequence<axis = 0>(t) }"""
+    outcome = cli(
+        "compare", graphs.saved(graphs.model(text, at=np.array(0)), "m.onnx"), "--backends", "appends.py:Appends"
+    )
+    assert [culprit["ops"] for culprit in outcome.checks["appends.py:Appends"]["culprits"]] == [["SequenceInsert"]]
+
+
+def test_a_tensor_that_a_converter_has_fused_is_paired_at_its_own_point():
+    graph = graphs.graph("(float[4, 6] x) => (float[4, 6] y) { a = MatMul(x, w) b = Relu(a) y = Neg(b) }", w=(6, 6))
+    before = graphs.normal(4, 6)
+    theirs = Intermediates(TensorStore(Path("tensors")), {"a": Origin()})
+    theirs.tensors.add("a", 1.01 * np.maximum(before, 0))
+    values = [node.outputs[0] for node in graph.graph][:2]
+    pairs = align(values, {"a": before, "b": np.maximum(before, 0)}, theirs)
+    assert {value.name: pair.by for value, pair in pairs.items()} == {"b": "value"}
+
+
+def test_the_steps_of_an_exported_program_keep_their_modules_and_lines():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    torch.export.save(torch.export.export(Net(), (torch.ones(2, 3),)), "m.pt2")
+    source = TorchFrontend().load(Path("m.pt2"), LoadOptions())
+    (step,) = source.steps("torch.export", source.describe().example)
+    assert step.origin.module == "layer" and step.origin.source.startswith("test_locate.py:")

@@ -1,4 +1,4 @@
-"""The undocumented parts of ONNX Runtime and OpenVINO that the backends rely on. See each backend's `private.py`."""
+"""The undocumented parts of the libraries that the backends rely on. See each backend's `private.py`."""
 
 import importlib.metadata
 import subprocess
@@ -59,3 +59,13 @@ def test_openvino_imports_with_its_telemetry_blocked():
 def test_openvino_leaves_a_placeholder_for_a_node_that_it_cannot_convert():
     graph = graphs.graph("(float[2, 2] x) => (y) { a = Tanh(x)  y = Det(a) }")
     assert list(OpenVino().refuses(graph)) == ["n1"], OPENVINO_MOVED
+
+
+def test_dynamo_counts_the_graphs_that_it_compiles():
+    import torch
+
+    from convcheck.backends.inductor.private import compiled_graphs
+
+    before = compiled_graphs()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    assert compiled_graphs() == before + 1, "torch has changed. Update backends/inductor/private.py"

@@ -50,6 +50,19 @@ def call_to(target, program):
     return next(node for node in program.graph.nodes if node.target is target)
 
 
+def test_torch_records_the_lines_of_any_function():
+    def helper(x):
+        return x.sin()
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return helper(x)
+
+    with in_torch("TracerBase._record_forward_stack_traces_only") as private, private.with_whole_stack_traces():
+        program = torch.export.export(Model(), (X,))
+        assert "in helper" in call_to(torch.ops.aten.sin.default, program).meta["stack_trace"]
+
+
 def test_torch_base_classes():
     with in_torch("torch.nn.modules.batchnorm._BatchNorm") as private:
         assert issubclass(nn.BatchNorm2d, private.BatchNorm) and not issubclass(nn.InstanceNorm2d, private.BatchNorm)

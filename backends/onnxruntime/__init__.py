@@ -25,12 +25,14 @@ _REPRODUCER = """def run(model, inputs):
     print("ONNX Runtime", onnxruntime.__version__)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
-    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"]).run(None, inputs)
+    return onnxruntime.InferenceSession(str(model), options, providers={providers}).run(None, inputs)
 """
 
 
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
+    provider: str = "cpu"
+
     libraries: ClassVar[tuple[str, ...]] = ("onnxruntime",)
     optimizes: ClassVar[bool] = True
 
@@ -41,10 +43,20 @@ class OnnxRuntime(Backend):
         return newest_opset()
 
     def require(self) -> None:
-        from . import session  # noqa: F401
+        self._whole_provider()
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.provider.lower().startswith(("cuda", "tensorrt", "nv"))
+
+    def _whole_provider(self) -> str:
+        from .session import find_provider
+
+        return find_provider(self.provider)
 
     def reproducer(self) -> str:
-        return _REPRODUCER.format(level="ORT_ENABLE_ALL" if self.optimizes else "ORT_DISABLE_ALL")
+        providers = list(dict.fromkeys([self._whole_provider(), "CPUExecutionProvider"]))
+        return _REPRODUCER.format(level="ORT_ENABLE_ALL" if self.optimizes else "ORT_DISABLE_ALL", providers=providers)
 
     def remarks(self, graph: Graph) -> tuple[str, ...]:
         """Build the graph, to raise any refusal.
@@ -61,20 +73,21 @@ class OnnxRuntime(Backend):
             notes.append(
                 f"for lack of bfloat16 kernels, {count_operators(widened)} compute in float32 on rounded values"
             )
-        if self.optimizes and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
+        if self.optimizes and not self.needs_gpu and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
             notes.append("on the CPU, ONNX Runtime computes most float16 operators in float32")
-        return replace(self._open_session(graph), notes=tuple(notes))
+        build = self._open_session(graph)
+        return replace(build, notes=(*notes, *build.notes))
 
     def _open_session(self, graph: Graph) -> Build:
         """Load the graph from memory, or through a file if it is too large for one protobuf message."""
         from .session import open_session
 
         if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
-            return open_session(storage.to_proto(graph).SerializeToString(), self.optimizes)
+            return open_session(storage.to_proto(graph).SerializeToString(), self.optimizes, self._whole_provider())
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "graph.onnx")
             storage.save(graph, path)
-            return open_session(str(path), self.optimizes)
+            return open_session(str(path), self.optimizes, self._whole_provider())
 
     def profiler(self, graph: Graph) -> Profiler:
         from .session import profile
@@ -85,7 +98,7 @@ class OnnxRuntime(Backend):
         }
 
         def run_profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
-            events = profile(model, self.optimizes, inputs)
+            events = profile(model, self.optimizes, self._whole_provider(), inputs)
             return [replace(event, nodes=nchwc_nodes.get(event.nodes[0], event.nodes)) for event in events]
 
         return run_profile
@@ -104,7 +117,7 @@ class OnnxRuntime(Backend):
         """Load an ONNX file as it is. It names its own inputs and outputs, so `inputs` and `outputs` are unused."""
         from .session import open_session
 
-        return open_session(str(path), self.optimizes)
+        return open_session(str(path), self.optimizes, self._whole_provider())
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import json
 import os
@@ -17,7 +18,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-from convcheck.errors import Unsupported, brief
+from convcheck.errors import Unavailable, Unsupported, UsageError, brief, counted, listing, suggestion
 from convcheck.plugins import Build, Event
 from convcheck.tensors import BFLOAT16, Array, Tensors, spell_shape
 
@@ -25,13 +26,36 @@ from .private import KERNEL_EVENT_SUFFIX, refusal_errors
 
 ort.disable_telemetry_events()
 
+CPU = "CPUExecutionProvider"
 _REFUSALS = refusal_errors()
 _LOG_FATAL_ONLY = 4
 
 
-def open_session(model: bytes | str, optimize: bool) -> Build:
+def find_provider(name: str) -> str:
+    """Get a provider's whole name from one such as `cuda`. Raise `Unavailable` if this build lacks it."""
+
+    def short(provider: str) -> str:
+        return provider.lower().removesuffix("executionprovider")
+
+    known = {short(provider): str(provider) for provider in ort.get_all_providers()}
+    if short(name) not in known:
+        raise UsageError(
+            f"ONNX Runtime has no provider '{name}'.{suggestion(short(name), known)} It has: {listing(known, 30)}."
+        )
+    provider = known[short(name)]
+    if provider not in ort.get_available_providers():
+        raise Unavailable(
+            f"this build of ONNX Runtime lacks {provider}. Install one that has it, as onnxruntime-gpu has CUDA"
+        )
+    return provider
+
+
+def open_session(model: bytes | str, optimize: bool, provider: str = CPU) -> Build:
     """Load a serialized ONNX model, or the file at a path. Raise `Unsupported` if ONNX Runtime refuses it."""
-    session = _create_session(model, optimize, ort.SessionOptions())
+    options = ort.SessionOptions()
+    if provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = _create_session(model, optimize, options, provider)
     inputs = [value.name for value in session.get_inputs()]
     outputs = [value.name for value in session.get_outputs()]
 
@@ -43,10 +67,21 @@ def open_session(model: bytes | str, optimize: bool) -> Build:
         results = resident(arrays)()
         return dict(zip(outputs, map(_to_array, results), strict=True))
 
-    return Build(run, resident=resident)
+    build = Build(run, resident=resident)
+    return build if provider == CPU else _with_fallbacks(build, session, provider)
 
 
-def profile(model: bytes | str, optimize: bool, arrays: Tensors) -> list[Event]:
+def _with_fallbacks(build: Build, session: ort.InferenceSession, provider: str) -> Build:
+    """Say which nodes the provider has left to the CPU. Their names are those after ONNX Runtime's optimizer."""
+    parts = session.get_provider_graph_assignment_info()
+    on_cpu = [f"{node.op_type} '{node.name}'" for part in parts if part.ep_name == CPU for node in part.get_nodes()]
+    notes = (f"{counted(len(on_cpu), 'node')} fell back to the CPU: {listing(on_cpu, 100)}",) if on_cpu else ()
+    if all(part.ep_name == CPU for part in parts):
+        return dataclasses.replace(build, notes=notes, proves_nothing=f"{provider} took no node, so it was not checked")
+    return dataclasses.replace(build, notes=notes or (f"every node ran on {provider}",))
+
+
+def profile(model: bytes | str, optimize: bool, provider: str, arrays: Tensors) -> list[Event]:
     """Return the kernel events of one run, after a warm-up run.
 
     ONNX Runtime writes a profile only when a session ends profiling, so each call needs a new session.
@@ -55,7 +90,7 @@ def profile(model: bytes | str, optimize: bool, arrays: Tensors) -> list[Event]:
         options = ort.SessionOptions()
         options.enable_profiling = True
         options.profile_file_prefix = f"{folder}/profile"
-        session = _create_session(model, optimize, options)
+        session = _create_session(model, optimize, options, provider)
         for _ in range(2):
             values = {value.name: _to_ort_value(arrays[value.name]) for value in session.get_inputs()}
             session.run_with_ort_values(None, values)
@@ -80,7 +115,9 @@ def _kernel_event(entry: dict[str, Any]) -> Event:
     )
 
 
-def _create_session(model: bytes | str, optimize: bool, options: ort.SessionOptions) -> ort.InferenceSession:
+def _create_session(
+    model: bytes | str, optimize: bool, options: ort.SessionOptions, provider: str
+) -> ort.InferenceSession:
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
     # ONNX Runtime's log bypasses Python and goes to the user's terminal. Its errors are raised as exceptions anyway.
@@ -91,9 +128,14 @@ def _create_session(model: bytes | str, optimize: bool, options: ort.SessionOpti
     may_spin = "OMP_NUM_THREADS" in os.environ and "OMP_WAIT_POLICY" not in os.environ
     options.add_session_config_entry("session.force_spinning_stop", "0" if may_spin else "1")
     try:
-        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = ort.InferenceSession(model, options, providers=list(dict.fromkeys([provider, CPU])))
     except _REFUSALS as error:
         raise Unsupported(f"ONNX Runtime refuses the graph: {brief(error).split(' : ')[-1]}") from error
+    # ONNX Runtime goes on without a provider that cannot start, and without one that fails in a run.
+    session.disable_fallback()
+    if provider not in session.get_providers():
+        raise Unavailable(f"{provider} could not start. Check its device and its libraries")
+    return session
 
 
 @functools.cache

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from convcheck.results import Culprit
-from hand_written import slips, writers
+from hand_written import writers
 from hand_written.networks import NETWORKS, Layer
+from hand_written.slips import Slip, choose, with_slips
 
 DIRECTIONS = (("keras", "torch"), ("torch", "keras"), ("torch", "torch"))
 _WRITERS = {"keras": writers.in_keras, "torch": writers.in_torch}
@@ -19,14 +20,14 @@ _WRITERS = {"keras": writers.in_keras, "torch": writers.in_torch}
 class Trial:
     network: str
     direction: tuple[str, str]
-    slips: list[slips.Slip]
+    slips: list[Slip]
     lines: dict[str, str]
     """The port's `file:line` for each layer."""
 
-    def missed(self, culprits: Sequence[Culprit]) -> list[slips.Slip]:
+    def missed(self, culprits: Sequence[Culprit]) -> list[Slip]:
         """List the mistakes that no culprit names with both the right line and the right hint."""
 
-        def is_named(slip: slips.Slip, culprit: Culprit) -> bool:
+        def is_named(slip: Slip, culprit: Culprit) -> bool:
             return bool(re.search(slip.hint, culprit.hint)) and not self._lines_of(slip).isdisjoint(_lines_in(culprit))
 
         return [slip for slip in self.slips if not any(is_named(slip, culprit) for culprit in culprits)]
@@ -36,7 +37,7 @@ class Trial:
         guilty = {line for slip in self.slips for line in self._lines_of(slip)}
         return {line for culprit in culprits for line in _lines_in(culprit)} - guilty
 
-    def _lines_of(self, slip: slips.Slip) -> set[str]:
+    def _lines_of(self, slip: Slip) -> set[str]:
         return {self.lines[name] for name in slip.lines if name in self.lines}
 
 
@@ -46,9 +47,9 @@ def write_trial(seed: int, folder: Path) -> Trial:
     make = NETWORKS[seed % len(NETWORKS)]
     direction = DIRECTIONS[seed // len(NETWORKS) % len(DIRECTIONS)]
     network = make()
-    chosen = slips.choose(network, int(random.integers(1, 5)), direction[1] == "torch", random)
+    chosen = choose(network, int(random.integers(1, 5)), direction[1] == "torch", random)
     np.savez(folder / "weights.npz", allow_pickle=False, **network.random_weights(random))
-    models = {"source.py": network.layers, "port.py": slips.with_slips(network.layers, chosen)}
+    models = {"source.py": network.layers, "port.py": with_slips(network.layers, chosen)}
     for (file, layers), framework in zip(models.items(), direction, strict=True):
         (folder / file).write_text(_WRITERS[framework](network, layers, _unrelated_names(layers, random)))
     text = (folder / "port.py").read_text().splitlines()

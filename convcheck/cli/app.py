@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import convcheck
 from convcheck.cli.flags import ImageSteps, as_arguments, parameter_for
+from convcheck.cli.help import GroupedCommand
 from convcheck.commands import options
 from convcheck.defaults import MIN_TIME, REPEATS, WARMUP
 from convcheck.progress import report_progress
@@ -30,6 +31,19 @@ _Model = Annotated[
     ),
 ]
 
+_EXAMPLES = {
+    "compare": "model.keras --against port.py:build --data samples.npz",
+    "convert": "model.onnx --to torch --out converted",
+    "repair": "model.onnx --backend relax:precision=fp16",
+    "bench": "model.onnx --backends relax,onnxruntime --batch-size 1,8",
+    "tune": "model.onnx --trials 200",
+    "conformance": "--backend relax --match Conv",
+    "record": "model.pt --data images --out recorded",
+    "inspect": "model.onnx --backends relax,tensorrt",
+    "report": "convcheck-out/report.json --baseline old/report.json",
+    "suite": "models.toml",
+    "doctor": "",
+}
 _SAMPLING = (options.DataSource, options.Sampling, ImageSteps)
 _LOADING = (options.Loading, options.Permissions, options.TimeLimit)
 _OPENING = (*_SAMPLING, options.Batching, *_LOADING)
@@ -52,7 +66,9 @@ def _command(*groups: type) -> Callable[[_Command], _Command]:
         parameters = [*_named_parameters(run), *_named_parameters(function)]
         parameters += [parameter_for(name, option) for name, option in declared.items()]
         vars(run)["__signature__"] = Signature(parameters)
-        app.command(function.__name__, help=function.__doc__)(run)
+        name, summary = function.__name__, " ".join(str(function.__doc__).split("\n\n")[0].split())
+        example = f"\b\nExample:\n  convcheck {name} {_EXAMPLES[name]}".rstrip()
+        app.command(name, cls=GroupedCommand, help=function.__doc__, short_help=summary, epilog=example)(run)
         return function
 
     return register
@@ -81,6 +97,10 @@ def root(
 
     Exit status: 0 every check passed; 1 a check failed; 2 bad usage or input; 3 none failed, but one could not
     be made; 4 a fault in convcheck itself.
+
+    \b
+    Example:
+      convcheck compare model.pt --backends relax,tensorrt
     """
 
 

@@ -15,12 +15,12 @@ from convcheck.errors import UsageError
 class ImageSteps(TypedDict, total=False):
     """These are flags only. The library takes them as keys of its argument `preprocess`."""
 
-    resize: Annotated[str, Option(str, "N|HxW", "Images: the shorter side, or the exact size.")]
-    crop: Annotated[str, Option(str, "N|HxW", "Images: the central part to keep.")]
-    mean: Annotated[str, Option(str, "X,…", "Images: subtracted from each channel.")]
-    std: Annotated[str, Option(str, "X,…", "Images: each channel is then divided by this.")]
-    channels: Annotated[str, Option(str, "ORDER", "Images: rgb, bgr or grey.")]
-    layout: Annotated[str, Option(str, "ORDER", "Images: nchw or nhwc.")]
+    resize: Annotated[str, Option(str, "N|HxW", "The shorter side, or the exact size.")]
+    crop: Annotated[str, Option(str, "N|HxW", "The central part to keep.")]
+    mean: Annotated[str, Option(str, "X,…", "Subtracted from each channel.")]
+    std: Annotated[str, Option(str, "X,…", "Each channel is then divided by this.")]
+    channels: Annotated[str, Option(str, "ORDER", "rgb, bgr or grey.")]
+    layout: Annotated[str, Option(str, "ORDER", "nchw or nhwc.")]
 
 
 def parameter_for(name: str, option: Option) -> inspect.Parameter:

@@ -1,12 +1,13 @@
 """The entry point, which runs a command and turns its errors into exit statuses."""
 
+import os
 import shlex
 import signal
 import sys
 import traceback
 from types import FrameType
 
-from convcheck.errors import CheckStopped, UsageError
+from convcheck.errors import CheckStopped, UsageError, brief, is_out_of_room
 from convcheck.text import printable
 
 BAD_USAGE = 2
@@ -16,7 +17,12 @@ OUR_FAULT = 4
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and print that it cannot.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
@@ -28,6 +34,7 @@ def run(arguments: list[str]) -> int:
     try:
         typed = shlex.join(["convcheck", *arguments])
         status: int | None = app(arguments or ["--help"], prog_name="convcheck", standalone_mode=False, obj=typed)
+        sys.stdout.flush()
     except UsageError as error:
         return _refuse(str(error))
     except CheckStopped as error:
@@ -37,7 +44,11 @@ def run(arguments: list[str]) -> int:
         return _refuse(f"{error.format_message().rstrip('.')}. See convcheck --help.")
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
-    except Exception:
+    except Exception as error:
+        if isinstance(error, MemoryError):
+            return _refuse("there is not enough memory for this model and its inputs. Give smaller inputs.")
+        if is_out_of_room(error):
+            return _refuse(f"{brief(error)}. Make room in TMPDIR, in --out and where standard output goes.")
         traceback.print_exc()
         print("convcheck: this is a fault in convcheck itself, and no verdict on the model.", file=sys.stderr)
         return OUR_FAULT

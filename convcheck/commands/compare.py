@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast, get_args
 
 from convcheck.cluster.shards import sharded
 from convcheck.commands.job import Job, make_job, unique_specs
-from convcheck.commands.options import Judging, Location
+from convcheck.commands.options import Asserting, Judging, Location
 from convcheck.engine.checks import Checks
 from convcheck.engine.running import run_checks
 from convcheck.errors import UsageError, listing
@@ -62,7 +62,7 @@ def compare(
     return report
 
 
-def assert_equivalent(model: Any, port: Any, data: Any = None, **arguments: Any) -> Report:
+def assert_equivalent(model: Any, port: Any, data: Any = None, **arguments: Unpack[Asserting]) -> Report:
     """Raise `AssertionError`, with the summary of the differences, unless `port` passes against `model`."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     report = compare(model, data, against=[port], **arguments)
@@ -91,7 +91,9 @@ def _choose_checks(
             "For a backend, write relax:precision=fp16."
         )
     options = job.request.model.options
-    port_options = LoadOptions(options.trust_code, is_port=True, shares_draws=True, plugins=options.plugins)
+    port_options = LoadOptions(
+        options.trust_code, is_port=True, shares_draws=True, plugins=options.plugins, arguments=options.arguments
+    )
     for port in ports:
         identified = identify(port, port_options)
         checks = checks.with_port(identified, cast(Precision, precision or "fp32"), job.request.name_map)

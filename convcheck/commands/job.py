@@ -11,6 +11,7 @@ from convcheck.build.spec import Spec, parse_specs
 from convcheck.cache import Cache
 from convcheck.commands.options import Judging, Location, Shared, flag_of, names_in, options_of
 from convcheck.config import Bounds, Config, override, read_config
+from convcheck.data.arguments import arguments_named
 from convcheck.data.domains import Domain, parse_range
 from convcheck.data.reading import Data, reader_of
 from convcheck.data.shapes import parse_input
@@ -22,7 +23,7 @@ from convcheck.graph.plan import Plan, read_plan
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.locate.locator import LocateOptions
-from convcheck.plugins import LoadOptions
+from convcheck.plugins import Argument, LoadOptions
 from convcheck.progress import Progress
 from convcheck.results import Report
 from convcheck.sources.identify import identify
@@ -119,7 +120,9 @@ def make_job(model: Any, data: Any, arguments: Shared, allowed: type = Judging) 
     identified = identify(model, load_options)
     config_path = given["config"]
     config = Config() if config_path is None else read_config(Path(config_path))
-    samples = _sample_options(data, inputs, given, config)
+    samples, sample_arguments = _sample_options(data, inputs, given, config)
+    load_options = dataclasses.replace(load_options, arguments=sample_arguments or arguments_named(load_options.inputs))
+    identified = dataclasses.replace(identified, options=load_options)
     return Job(
         request=ModelRequest(identified, samples, Cache.from_environment(given["cache"])),
         rules=_rules(given, config),
@@ -198,18 +201,24 @@ def _ranges(given: Shared) -> list[tuple[str, Domain]]:
     return [parse_range(text) for text in ranges]
 
 
-def _sample_options(data: Any, inputs: list[TensorSpec], given: Shared, config: Config) -> SampleOptions:
+def _sample_options(
+    data: Any, inputs: list[TensorSpec], given: Shared, config: Config
+) -> tuple[SampleOptions, tuple[Argument, ...]]:
     image_settings = _image_settings(given)
     expected = _path(given["expected"])
     reader = None
+    arguments: tuple[Argument, ...] = ()
     if data is not None:
-        reader = reader_of(Data(data, override(config.images, image_settings), bool(image_settings), expected))
+        reader, arguments = reader_of(
+            Data(data, override(config.images, image_settings), bool(image_settings), expected)
+        )
     elif image_settings or expected:
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
-    return SampleOptions(
+    options = SampleOptions(
         reader, inputs, given["samples"], given["batch_size"], given["seed"], is_in_files, _ranges(given)
     )
+    return options, arguments
 
 
 def _image_settings(given: Shared) -> dict[str, Any]:
@@ -225,7 +234,16 @@ def _rules(given: Judging, config: Config) -> Rules:
     per_output = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
     any_order = names_in(given["any_order"]) or config.any_order
     task = override(config.task, {"max_accuracy_drop": given["max_accuracy_drop"]})
-    return Rules(_tolerance(general), per_output, tuple(any_order), Task(**task.model_dump()), probe=given["probe"])
+    return Rules(
+        _tolerance(general),
+        per_output,
+        tuple(any_order),
+        Task(**task.model_dump()),
+        probe=given["probe"],
+        only=tuple(names_in(given["only"]) or config.only),
+        ignore=tuple(names_in(given["ignore"]) or config.ignore),
+        mask_by=given["mask_by"] or config.mask_by,
+    )
 
 
 def _tolerance(bounds: Bounds) -> Tolerance | None:

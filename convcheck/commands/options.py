@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from convcheck.defaults import CONFIG, LOCATE_TIME, OUT, SAMPLES, TIMEOUT
+from convcheck.progress import Progress
 
 if TYPE_CHECKING:
     from convcheck.graph.plan import Plan
@@ -51,7 +52,7 @@ class DataSource(TypedDict, total=False):
         Option(
             str,
             "PATH",
-            "Arrays, images, a recording or file.py:function. Without it, inputs are generated.",
+            "Arrays, tensors, images, a recording or file.py:function. Without it, inputs are generated.",
             names_files=True,
         ),
     ]
@@ -94,11 +95,14 @@ class Sampling(TypedDict, total=False):
     ]
     seed: Annotated[int, Option(int, "N", "The seed of generated inputs.", default=0, minimum=0)]
     expected: Annotated[Location | None, Option(Path, "FILE", "Polygraphy's saved outputs, as the reference.")]
-    labels: Annotated[Location | None, Option(Path, "FILE", "Images: `name label` lines, or a CSV file.")]
+    labels: Annotated[Location | None, Option(Path, "FILE", "The images' labels: `name label` lines, or a CSV file.")]
     preprocess: Annotated[
         str | Mapping[str, Any] | None,
         Option(
-            str, "PRESET", "Images: imagenet, inception, clip, caffe, unit or raw.", suite_type=str | dict[str, Any]
+            str,
+            "PRESET",
+            "How images are prepared: imagenet, inception, clip, caffe, unit or raw.",
+            suite_type=str | dict[str, Any],
         ),
     ]
     """A preset's name, or the keys of the config's `[images]`."""
@@ -179,6 +183,13 @@ class Tolerances(TypedDict, total=False):
             suite_type=str | list[str],
         ),
     ]
+    only: Annotated[
+        NameList | None, Option(list[str], "OUTPUT,…", "Judge only these outputs.", suite_type=str | list[str])
+    ]
+    ignore: Annotated[
+        NameList | None, Option(list[str], "OUTPUT,…", "Do not judge these outputs.", suite_type=str | list[str])
+    ]
+    mask_by: Annotated[str | None, Option(str, "INPUT", "Do not judge the positions where this input is 0.")]
     max_accuracy_drop: Annotated[
         float | str | None,
         Option(str, "SHARE", "Fail if top-1 drops by more, as in 0.01 or 1%.", suite_type=float | str),
@@ -222,6 +233,18 @@ class Shared(Sampling, Batching, Loading, Permissions, TimeLimit, total=False):
 
 class Judging(Shared, Tolerances, Planning, Locating, total=False):
     """The keyword arguments of every command that judges outputs."""
+
+
+class Asserting(Judging, total=False):
+    """The keyword arguments of `assert_equivalent`: those of `compare`, apart from its ports."""
+
+    backends: str | Iterable[str] | None
+    map: Mapping[str, str] | None
+    precision: str | None
+    out: Location | None
+    resume: bool
+    cluster: str | None
+    progress: Progress | None
 
 
 def options_of(*groups: type) -> dict[str, Option]:

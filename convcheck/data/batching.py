@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.data.columns import Column, Table
-from convcheck.data.fitting import Fitter
+from convcheck.data.fitting import EXPECTED, Fitter
 from convcheck.data.sample import Sample
 from convcheck.errors import UsageError, counted, listing
-from convcheck.tensors import Array, Dim
+from convcheck.tensors import Array, Dim, Tensors
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,18 @@ class Batches:
     """
 
     def __init__(
-        self, table: Table, where: str, fitter: Fitter, batching: Batching, row_names: Sequence[str] = ()
+        self,
+        table: Table,
+        where: str,
+        fitter: Fitter,
+        batching: Batching,
+        row_names: Sequence[str] = (),
+        may_hold_outputs: bool = False,
     ) -> None:
         self._where = where
         self._fitter = fitter
         self._row_names = row_names
+        table, self._expected = _without_outputs(table, fitter) if may_hold_outputs else (table, {})
         self._columns, self._labels = _match_columns(table, where, fitter)
         split = [name for name in self._columns if not self._is_whole(name)]
         self._stacked = {name for name in split if self._is_stacked(name)}
@@ -70,7 +77,11 @@ class Batches:
                     inputs[name] = whole[name]
                 else:
                     inputs[name] = self._fitter.fit(name, self._read_batch(name, number), sample_name)
-            yield Sample(inputs, sample_name, self._read_labels(number), is_slice=is_slice)
+            yield Sample(inputs, sample_name, self._read_labels(number), self._read_expected(number), is_slice)
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._expected)
 
     def _is_whole(self, name: str) -> bool:
         shape = self._columns[name].shape
@@ -174,6 +185,25 @@ class Batches:
             return np.resize(rows, (batch_size, *rows.shape[1:]))
         return rows
 
+    def _read_expected(self, number: int) -> Tensors | None:
+        if self.count == 1 and not self._stacked:
+            return {name: column.whole() for name, column in self._expected.items()} or None
+        first = next(iter(self._rows_per_sample))
+        expected = {}
+        for name, column in self._expected.items():
+            if column.shape[:1] != (self._row_count(first),):
+                raise UsageError(
+                    f"{self._where} has {counted(self._row_count(first), 'row')} of '{first}' and outputs of shape "
+                    f"{column.shape}. Give the outputs of each row, or take them out."
+                )
+            rows = column.rows(*self._row_range(first, number))
+            if first in self._stacked:
+                expected[name] = np.asarray(rows[0])
+            else:  # The inputs' last batch may have been filled up.
+                size = self._rows_per_sample[first] if self._has_fixed_batch else len(rows)
+                expected[name] = np.resize(rows, (size, *rows.shape[1:]))
+        return expected or None
+
     def _read_labels(self, number: int) -> Array | None:
         if self._labels is None:
             return None
@@ -188,13 +218,36 @@ class Batches:
         return self._labels.rows(*self._row_range(first, number))
 
 
+def _without_outputs(table: Table, fitter: Fitter) -> tuple[Table, dict[str, Column]]:
+    """Take out the arrays that are named as the model's outputs are saved. Those are paired by their order."""
+    if not isinstance(table, dict) or all(map(EXPECTED.fullmatch, table)):
+        return table, {}
+    names = [name for name in table if EXPECTED.fullmatch(name) and name not in fitter.specs]
+    names.sort(key=lambda name: (len(name), name))
+    rest = {name: column for name, column in table.items() if name not in names}
+    return rest, {f"output.{number}": table[name] for number, name in enumerate(names)}
+
+
 def _match_columns(table: Table, where: str, fitter: Fitter) -> tuple[dict[str, Column], Column | None]:
     """Return the column for each of the model's inputs, and the column of labels if there is one."""
     if isinstance(table, dict):
-        columns = {name: table[key] for key, name in fitter.match_by_name(list(table), where).items()}
+        matches = fitter.match_by_name(list(table), where)
+        columns = {name: table[key] for key, name in matches.items()}
+        for key in [key for key, name in matches.items() if name is None and key.startswith("arr_")]:
+            _require_labels(key, table[key], where)
     else:
         last_may_be_labels = bool(table) and len(table[-1].shape) < 2 and table[-1].dtype.kind in "iu"
         names = fitter.match_by_position(len(table), where, last_may_be_labels)
         columns = dict(zip(names, table, strict=True))
     inputs = {name: column for name, column in columns.items() if name is not None}
     return inputs, columns.get(None)
+
+
+def _require_labels(key: str, column: Column, where: str) -> None:
+    """An array with no name may as well hold outputs, which would then be dropped unnoticed."""
+    first_rows = column.rows(0, min(column.shape[0], 64)) if column.shape else column.whole()
+    if first_rows.dtype.kind == "f" and (first_rows % 1 != 0).any():
+        raise UsageError(
+            f"the array '{key}' in {where} is no input, and holds no class labels. If it holds the model's outputs, "
+            "save it as `expected`, as in np.savez(path, x=x, expected=y). If not, take it out."
+        )

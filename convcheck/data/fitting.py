@@ -10,6 +10,10 @@ from convcheck.errors import UsageError, counted, listing
 from convcheck.tensors import Array, Dim, Tensors, TensorSpec, is_float, show_shape, spell_shape
 
 LABELS = "labels"
+EXPECTED = re.compile(r"(expected|reference|ref|outputs?)([._-]?outputs?)?([._-]?\d+)?", re.IGNORECASE)
+"""The names under which people save a model's outputs beside its inputs."""
+# As in Keras's datasets. The first that a file has is used.
+_SPLITS = ("_test", "_val", "_valid", "", "_train")
 
 
 class Fitter:
@@ -20,7 +24,7 @@ class Fitter:
 
     def __init__(self, inputs: Sequence[TensorSpec], float_dtype: str, notes: dict[str, None]) -> None:
         self.specs = {spec.name: spec for spec in inputs}
-        self._required = [spec.name for spec in inputs if not spec.optional]
+        self.required = [spec.name for spec in inputs if not spec.optional]
         self._float_dtype = float_dtype
         self.notes = notes
 
@@ -32,8 +36,10 @@ class Fitter:
         is_unnamed = all(re.fullmatch(r"arr_\d+", key) for key in keys)  # as np.savez(path, x, y) names them
         if keys and is_unnamed and self.specs.keys().isdisjoint(keys):
             return dict(zip(keys, self.match_by_position(len(keys), where), strict=True))
+        if len(self.required) <= 1 and self.specs.keys().isdisjoint(keys) and (found := self._lone_input(keys)):
+            return found
         matches: dict[str, str | None] = {name: name for name in self.specs if name in keys}
-        missing = [name for name in self._required if name not in keys]
+        missing = [name for name in self.required if name not in keys]
         extra = [key for key in keys if key not in self.specs and key != LABELS]
         if missing or not matches or (extra and len(matches) < len(self.specs)):
             raise UsageError(
@@ -46,6 +52,30 @@ class Fitter:
             matches[LABELS] = None
         return matches
 
+    def _lone_input(self, keys: Sequence[str]) -> dict[str, str | None]:
+        """Find the array for a model with one input, whatever that is called: the only one, or Keras's `x_test`."""
+        if not self.specs:
+            return {}
+        by_lower_case = {key.lower(): key for key in keys}
+        others = [key for key in keys if key != LABELS]
+        split = next((split for split in _SPLITS if f"x{split}" in by_lower_case), None)
+        if split is None and len(others) != 1:
+            return {}
+        key = others[0] if split is None else by_lower_case[f"x{split}"]
+        labels = LABELS if LABELS in keys else by_lower_case.get(f"y{split}")
+        name = next(iter(self.required or self.specs))
+        self.add_note(f"the array '{key}' feeds the input '{name}'")
+        if extra := [other for other in keys if other not in (key, labels)]:
+            self.add_note(f"arrays that are not inputs were left out: {listing(extra)}")
+        return {key: name} if labels is None else {key: name, labels: None}
+
+    def first_inputs(self, count: int, where: str) -> list[str]:
+        """Name the inputs that so many arrays feed, none of which holds labels."""
+        names = [name for name in self.match_by_position(count, where) if name is not None]
+        if len(names) < count:
+            raise UsageError(f"{where} has {counted(count, 'input')}; the model has {len(names)}. Give its own data.")
+        return names
+
     def match_by_position(self, count: int, where: str, last_may_be_labels: bool = False) -> Sequence[str | None]:
         """List the input that each of `count` arrays feeds. None stands for the labels.
 
@@ -53,7 +83,7 @@ class Fitter:
         which says that it has one integer for each row, it also does if it would only feed an optional input.
         """
         names = list(self.specs)
-        fewest = len(self._required) or min(len(names), 1)
+        fewest = len(self.required) or min(len(names), 1)
         last_is_optional = fewest < count <= len(names)
         has_labels = count == len(names) + 1 or (last_may_be_labels and last_is_optional)
         if has_labels and count > 1:
@@ -61,7 +91,7 @@ class Fitter:
         if not fewest <= count <= len(names):
             raise UsageError(
                 f"{where} has {counted(count, 'array')}; the model has {counted(fewest, 'input')} "
-                f"({listing(self._required or names)}). Give one for each, as in a .npz file."
+                f"({listing(self.required or names)}). Give one for each, as in a .npz file."
             )
         return names[:count]
 
@@ -69,7 +99,7 @@ class Fitter:
         self, arrays: Tensors, name: str, expected: Tensors | None, labels: Array | None = None
     ) -> Sample:
         """Make a sample from the arrays that another run saved. A single array feeds a single input of any name."""
-        is_single = len(arrays) == 1 and len(self._required) <= 1
+        is_single = len(arrays) == 1 and len(self.required) <= 1
         matches: dict[str, str | None]
         if is_single and self.specs.keys().isdisjoint(arrays):
             matches = dict(zip(arrays, self.specs, strict=False))
@@ -79,8 +109,8 @@ class Fitter:
         for key, input_name in matches.items():
             if input_name is not None:
                 inputs[input_name] = self.fit(input_name, arrays[key], name)
-        if None in matches.values():
-            labels = arrays[LABELS]
+            else:
+                labels = arrays[key]
         return Sample(inputs, name, labels, expected)
 
     def fit(self, name: str, array: Array, where: str) -> Array:

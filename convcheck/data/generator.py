@@ -9,8 +9,10 @@ import numpy as np
 from convcheck.data.domains import Domain
 from convcheck.errors import UsageError
 from convcheck.tensors import Array, Tensors, TensorSpec, is_float
+from convcheck.workers import memory
 
-_MAX_ELEMENTS = 1 << 30
+_BYTES_PER_ELEMENT = 32
+"""The least that a comparison holds for an element of an input: its draw in float64, and a copy for each side."""
 _DEFAULT_INTEGER_BOUND = 8
 # Float inputs with more elements than this get a random scale and offset, from the second sample on.
 _LARGE_INPUT = 256
@@ -28,8 +30,8 @@ def generate(specs: Sequence[TensorSpec], domains: Mapping[str, Domain], seed: i
 def _draw(spec: TensorSpec, domain: Domain, number: int, random: np.random.Generator) -> Array:
     shape = spec.fixed_shape or ()
     dtype = np.dtype(spec.dtype)
-    if math.prod(shape) > _MAX_ELEMENTS:
-        raise UsageError(f"input {spec} has more than {_MAX_ELEMENTS:,} elements to generate. Give a smaller --input.")
+    if math.prod(shape) * _BYTES_PER_ELEMENT > memory.total_bytes():
+        raise UsageError(f"input {spec} is too large to compare in this machine's memory. Give a smaller --input.")
     if is_mask(spec.name, shape, domain):
         values = _draw_mask(shape, marks_padding(spec.name), random)
     elif dtype.kind == "b":

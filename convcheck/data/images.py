@@ -1,5 +1,6 @@
 """Folders of images: one folder for each class, or any layout with a label file."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from convcheck.config import Images
 from convcheck.data.batching import Batches, Batching
 from convcheck.data.columns import Column
 from convcheck.data.fitting import LABELS, Fitter
-from convcheck.data.labels import read_labels
+from convcheck.data.labels import Labels, read_labels, require_distinct
 from convcheck.data.preprocessing import Preprocessing, plan_preprocessing
 from convcheck.data.sample import Dataset
 from convcheck.errors import UsageError, brief, counted, listing
@@ -25,8 +26,8 @@ _LABEL_FILE = re.compile(r"(.*label.*|val|test|annotations?)\.(txt|csv|tsv)", re
 _HIDDEN_FOLDERS = (".", "__MACOSX")
 
 
-def holds_images(folder: Path) -> bool:
-    return any(map(_is_image, _list_files(folder)))
+def count_images(folder: Path, up_to: int) -> int:
+    return len(list(itertools.islice(filter(_is_image, _list_files(folder)), up_to)))
 
 
 def read_images(folder: Path, options: Images, spec: TensorSpec, fitter: Fitter, batching: Batching) -> Dataset:
@@ -34,13 +35,16 @@ def read_images(folder: Path, options: Images, spec: TensorSpec, fitter: Fitter,
     files = list(_list_files(folder))
     names = [name for name in files if _is_image(name)]
     label_file = options.labels or _find_label_file(folder, files)
-    labels, classes = read_labels(label_file, names) if label_file else _labels_from_folders(folder, names)
+    found = read_labels(label_file, names) if label_file else _labels_from_folders(folder, names)
+    labels, classes = found.indices, found.classes
     preprocessing = plan_preprocessing(options, spec)
     skipped = [name for name in files if not _is_image(name) and folder / name != label_file]
 
     fitter.add_note(f"images: {preprocessing}")
     if labels:
         fitter.add_note(f"labels from {label_file or 'the names of the folders'}")
+    if found.absent:
+        fitter.add_note(f"{label_file} also lists {counted(found.absent, 'image')} that the folder does not hold")
     if classes:
         fitter.add_note(f"classes are numbered in this order: {listing(classes)}")
     if skipped:
@@ -98,20 +102,21 @@ def _find_label_file(folder: Path, files: list[str]) -> Path | None:
     return folder / found[0] if found else None
 
 
-def _labels_from_folders(folder: Path, names: list[str]) -> tuple[list[int], list[str]]:
-    """Take each image's class from its top-level folder. Return the labels and the classes' names, if there are any."""
+def _labels_from_folders(folder: Path, names: list[str]) -> Labels:
+    """Take each image's class from its top-level folder, if it is in one."""
     class_folders = [name.partition("/")[0] for name in names if "/" in name]
     if not class_folders:
-        return [], []
+        return Labels([], [])
     if len(class_folders) < len(names):
         stray = next(name for name in names if "/" not in name)
         raise UsageError(f"{folder} has class folders, and {stray} lies outside them. Move it, or give --labels.")
     if all(name.isdecimal() for name in class_folders):  # Sorted as text, 10 would come before 2.
-        return [int(name) for name in class_folders], []
+        return Labels([int(name) for name in class_folders], [])
     # An empty folder still takes up a class number.
     subfolders = [entry.name for entry in folder.iterdir() if entry.is_dir()]
     classes = sorted(name for name in subfolders if not name.startswith(_HIDDEN_FOLDERS))
     if len(classes) <= 1:
-        return [], []
+        return Labels([], [])
+    require_distinct(classes, folder)
     numbers = {name: number for number, name in enumerate(classes)}
-    return [numbers[name] for name in class_folders], classes
+    return Labels([numbers[name] for name in class_folders], classes)

@@ -3,47 +3,75 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from convcheck.errors import UsageError, counted, listing
 from convcheck.files import read_text, require_readable
 
+_Find = Callable[[str], int | None]
+
 _DELIMITERS = "\t;,|"
 _LABEL_HEADING = re.compile(r"label|class|target|category", re.IGNORECASE)
+_PLAIN_LABEL_HEADING = re.compile(rf"(?:{_LABEL_HEADING.pattern})(?:s|[ _-]?(id|idx|index|name))?", re.IGNORECASE)
 _LOOKS_LIKE_AN_IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm)\b", re.IGNORECASE)
 _NUMBER = re.compile(r"\+?\d{1,18}([.,]\d*)?(e\+?0?\d)?", re.IGNORECASE | re.ASCII)
 
 
-def read_labels(path: Path, images: Sequence[str]) -> tuple[list[int], list[str]]:
-    """Read the class index of each of `images`, which are relative paths.
+_ABSENT = -1
+"""The position of an image that is listed, but not in the folder."""
 
-    Also return the classes' names in index order, if the file gives names and not numbers.
-    """
+
+@dataclass(frozen=True)
+class Labels:
+    indices: list[int]
+    classes: list[str]
+    """The classes' names in the order of their indices, if they were given by name."""
+    absent: int = 0
+    """The number of further images that were listed."""
+
+
+def read_labels(path: Path, images: Sequence[str]) -> Labels:
+    """Read the class index of each of `images`, which are relative paths. The file may list further images."""
     require_readable(path, "label file")
+    rows = list(_read_rows(path, _ImageIndex(images)))
     found: dict[int, tuple[str, int]] = {}
-    for line_number, image, label in _read_rows(path, _ImageIndex(images)):
+    for line_number, image, label in rows:
         first_label, first_line = found.setdefault(image, (label, line_number))
-        if first_label != label:
+        if first_label != label and image != _ABSENT:
             raise UsageError(
                 f"{path}, line {line_number}: {images[image]} has another label on line {first_line}. Keep one."
             )
+    absent = [line_number for line_number, image, _ in rows if image == _ABSENT]
     if unlabelled := [name for position, name in enumerate(images) if position not in found]:
+        typo = f" Its line {absent[0]} names no image of the folder." if absent else ""
         raise UsageError(
-            f"{path} has no label for {counted(len(unlabelled), 'image')}: {listing(unlabelled, 3)}. "
+            f"{path} has no label for {counted(len(unlabelled), 'image')}: {listing(unlabelled, 3)}.{typo} "
             "Add a line `name label` for each, or move them out of the folder."
         )
     labels = [found[position][0] for position in range(len(images))]
     if all(label.isdecimal() for label in labels):
-        return [int(label) for label in labels], []
+        return Labels([int(label) for label in labels], [], len(absent))
     has_numbers = any(label.isdecimal() for label in labels)
-    for label, line_number in found.values():
+    for line_number, _, label in rows:
         if not label.isdecimal() and (has_numbers or not label[0].isalpha()):
             raise UsageError(
                 f"{path}, line {line_number}: the label '{label}' is not a class index. Write a whole number from 0."
             )
-    classes = {name: index for index, name in enumerate(sorted(set(labels)))}
-    return [classes[label] for label in labels], list(classes)
+    # A class that only the absent images have still takes up a number.
+    classes = sorted({label for _, _, label in rows})
+    require_distinct(classes, path)
+    numbers = {name: number for number, name in enumerate(classes)}
+    return Labels([numbers[label] for label in labels], classes, len(absent))
+
+
+def require_distinct(classes: Sequence[str], where: Path) -> None:
+    """Two spellings of one class would shift the number of every class after it."""
+    first_spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := first_spellings.setdefault(_casefold(name), name)) != name and len(name) > 1:
+            raise UsageError(f"{where} has the classes '{other}' and '{name}'. Spell them alike, or number them.")
 
 
 class _ImageIndex:
@@ -80,17 +108,19 @@ def _read_rows(path: Path, index: _ImageIndex) -> Iterator[tuple[int, int, str]]
     for line_number, line in enumerate(read_text(path, "label file").split("\n"), start=1):
         if not line.strip(f'{_DELIMITERS} "\xa0\x1a'):
             continue
-        row = _parse_line(line, header, index)
+        row = _parse_line(line, header, index.find)
+        follows_header = bool(_LABEL_HEADING.search(header)) and not _LABEL_HEADING.search(line)
+        if row is None and (has_rows or follows_header or _LOOKS_LIKE_AN_IMAGE.search(line)):
+            row = None if _is_comment(line) else _parse_line(line, header, lambda _: _ABSENT)
+            if row is None or not row[1]:
+                continue
         if row is None:
-            if not has_rows and (_is_comment(line) or not _LOOKS_LIKE_AN_IMAGE.search(line)):
-                header = line
-            elif not _is_comment(line):
-                raise _bad_line(path, line_number, line, "names no image of the folder")
+            header = line
             continue
         image, label = row
         if not label:
             raise _bad_line(path, line_number, line, "does not hold exactly one label")
-        has_rows = True
+        has_rows = has_rows or image != _ABSENT or bool(_LOOKS_LIKE_AN_IMAGE.search(line))
         yield line_number, image, _normalize_label(label)
 
 
@@ -113,10 +143,10 @@ def _normalize_label(label: str) -> str:
     return str(int(number)) if number.is_integer() else label
 
 
-def _parse_line(line: str, header: str, index: _ImageIndex) -> tuple[int, str] | None:
+def _parse_line(line: str, header: str, find: _Find) -> tuple[int, str] | None:
     """Parse the line with the first way of splitting it that finds an image."""
     for cells, headings in _possible_splits(line, header):
-        row = _parse_cells(cells, headings, index)
+        row = _parse_cells(cells, headings, find)
         if row is not None:
             return row
     return None
@@ -134,6 +164,7 @@ def _possible_splits(line: str, header: str) -> Iterator[tuple[list[str], list[s
 
 
 def _split_csv(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(line)))  # A cell may hold a whole mask.
     reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     return _unquote(next(reader, []))
 
@@ -142,13 +173,15 @@ def _unquote(cells: Sequence[str]) -> list[str]:
     return [cell.strip().strip("\"'“”").strip() for cell in cells]
 
 
-def _parse_cells(cells: list[str], headings: list[str], index: _ImageIndex) -> tuple[int, str] | None:
+def _parse_cells(cells: list[str], headings: list[str], find: _Find) -> tuple[int, str] | None:
     """Return the image that the cells name and its label, or None if they name no image."""
     if not cells or cells[0].startswith("#"):
         return None
     label_columns = [column for column, heading in enumerate(headings[: len(cells)]) if _LABEL_HEADING.search(heading)]
+    # `label` goes before `superclass_id` or `label_confidence`.
+    label_columns = [one for one in label_columns if _PLAIN_LABEL_HEADING.fullmatch(headings[one])] or label_columns
     for column in _possible_image_columns(cells, label_columns):
-        image = index.find(cells[column])
+        image = find(cells[column])
         if image is not None:
             return image, _choose_label(cells, column, label_columns)
     return None

@@ -1,8 +1,10 @@
 """The JSON that Polygraphy writes with --save-inputs and --save-outputs, read a sample at a time."""
 
 import base64
+import codecs
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +19,6 @@ from convcheck.errors import UsageError, brief
 from convcheck.files import first_bytes, require_readable
 from convcheck.tensors import Array, Tensors
 
-_BOM = b"\xef\xbb\xbf"
 # The ijson prefixes of one sample in a file of inputs, and in a file of outputs.
 _INPUT_ITEMS = "item"
 _OUTPUT_ITEMS = "lst.item.item.item"
@@ -25,20 +26,22 @@ _OUTPUT_ITEMS = "lst.item.item.item"
 
 def kind_of(path: Path) -> Literal["inputs", "outputs"] | None:
     """Tell from a file's first bytes whether it holds Polygraphy's inputs or outputs. Return None if neither."""
-    if not path.is_file():
-        return None
-    head = first_bytes(path, 4096).removeprefix(_BOM)
-    head = b"".join(head.split())
-    if head.startswith(b"[{") and (b'"array":' in head or b'"tensor":' in head or b'"polygraphy_class"' in head):
-        return "inputs"
-    if head.startswith(b"{") and b'"lst":[[' in head:
+    if path.is_dir():  # Given a path with no suffix, Polygraphy writes a file for each sample.
+        files = _iterations(path)
+        return kind_of(files[0]) if files else None
+    head = b"".join(first_bytes(path, 4096).split()) if path.is_file() else b""
+    if re.match(rb'\W*\{.*"lst":\[\[', head):
         return "outputs"
-    return None
+    return "inputs" if re.match(rb'\W*\{.*"(array|tensor|polygraphy_class)":', head) else None
+
+
+def _iterations(folder: Path) -> list[Path]:
+    return sorted((file for file in folder.glob("*.json") if file.stem.isdecimal()), key=lambda file: int(file.stem))
 
 
 def find_pair(folder: Path) -> tuple[Path, Path | None] | None:
     """Find the folder's file of inputs, and its file of outputs if it has one. Return None if there are no inputs."""
-    files = sorted(folder.glob("*.json"))
+    files = sorted(path for path in folder.iterdir() if path.suffix == ".json" or path.is_dir())
     inputs = [file for file in files if kind_of(file) == "inputs"]
     outputs = [file for file in files if kind_of(file) == "outputs"]
     if not inputs:
@@ -65,6 +68,8 @@ def read_polygraphy(inputs: Path, outputs: Path | None, fitter: Fitter) -> Datas
 
     def samples() -> Iterator[Sample]:
         feeds = _read_items(inputs, _INPUT_ITEMS)
+        if inputs.is_dir():
+            feeds = (feed for file in _iterations(inputs) for feed in _read_items(file, ""))
         results = _first_runner_results(outputs, fitter) if outputs else iter(())
         for number, (feed, result) in enumerate(itertools.zip_longest(feeds, results)):
             if feed is None or (outputs and result is None):
@@ -81,6 +86,10 @@ def read_polygraphy(inputs: Path, outputs: Path | None, fitter: Fitter) -> Datas
 
 def _first_runner_results(path: Path, fitter: Fitter) -> Iterator[Any]:
     """Yield the results of the file's first runner, which Polygraphy also uses as its reference."""
+    if path.is_dir():
+        for iteration in _iterations(path):
+            yield from _first_runner_results(iteration, fitter)
+        return
     by_runner = itertools.groupby(_read_items(path, _OUTPUT_ITEMS), lambda result: result.get("runner_name"))
     for runner, results in itertools.islice(by_runner, 1):
         fitter.add_note(f"the stored outputs are those of Polygraphy's runner {runner}")
@@ -88,9 +97,7 @@ def _first_runner_results(path: Path, fitter: Fitter) -> Iterator[Any]:
 
 
 def _read_items(path: Path, prefix: str) -> Iterator[Any]:
-    with path.open("rb") as file:
-        if file.read(len(_BOM)) != _BOM:
-            file.seek(0)
+    with codecs.EncodedFile(path.open("rb"), "utf-8", "utf-8-sig") as file:
         try:
             for item in ijson.items(file, prefix):
                 if not isinstance(item, dict) or (prefix == _OUTPUT_ITEMS and "outputs" not in item):

@@ -1,6 +1,6 @@
 """Turning the `data` argument, in any of its forms, into a dataset."""
 
-import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,18 +8,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from convcheck import registry
 from convcheck.config import Images
-from convcheck.data import images, msc, polygraphy, recorded
+from convcheck.data import array_files, images, msc, onnx_sets, polygraphy, recorded
+from convcheck.data.arguments import arguments_in, arguments_named, is_setting, leaves_of
 from convcheck.data.batching import Batches, Batching
 from convcheck.data.columns import SUFFIXES, Column, Table, open_table
-from convcheck.data.fitting import LABELS, Fitter
+from convcheck.data.fitting import Fitter
 from convcheck.data.sample import Dataset, Sample
-from convcheck.errors import UsageError, brief, counted, listing
+from convcheck.errors import UsageError, brief, listing
 from convcheck.files import require_readable
+from convcheck.plugins import Argument
 from convcheck.tensors import TensorSpec, is_array, to_array
 from convcheck.user_code import call_user_code, load_object, split_reference
 
 _END = object()
+_TORCH_SUFFIXES = (".pt", ".pth")
+_STATISTICS = re.compile(r"(^|[\W_])(means?|stds?|stats|classes|labels|anchors|palette)($|[\W_])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,22 +54,44 @@ Reader = Callable[[Target], Dataset]
 """A function that opens the data, once the model's inputs are known."""
 
 
-def reader_of(data: Data) -> Reader:
-    """Detect the form of the data, and return its reader. Raise any error that can be found without the model."""
+def reader_of(data: Data) -> tuple[Reader, tuple[Argument, ...]]:
+    """Detect the form of the data. Return its reader, and what its first sample is made of.
+
+    Raise any error that can be found without the model.
+    """
     given = data.given
-    if isinstance(given, str | os.PathLike):
-        label = os.fspath(given)
-        function = split_reference(label)
-        if function is None:
-            return _reader_of_path(Path(given), data)
+    if not isinstance(given, str | os.PathLike):
         _reject_unused_options(data)
-        file, function_name = function
-        require_readable(file, "data")
-        return lambda target: _from_items(_call_data_function(file, function_name), label, target)
-    _reject_unused_options(data)
-    if not is_array(given) and not isinstance(given, Iterable):
-        raise UsageError(f"data cannot be a {type(given).__name__}. Give a path, arrays, or an iterable of samples.")
-    return lambda target: _from_items(given, "data", target)
+        if not is_array(given) and not isinstance(given, Iterable):
+            kind = type(given).__name__
+            raise UsageError(f"data cannot be a {kind}. Give a path, arrays, or an iterable of samples.")
+        return _reader_of_items(given, "data")
+    label = os.fspath(given)
+    if function := split_reference(label):
+        _reject_unused_options(data)
+        require_readable(function[0], "data")
+        return _reader_of_items(_call_data_function(*function), label)
+    path = Path(given)
+    if path.is_file() and path.suffix.lower() in _TORCH_SUFFIXES:
+        _reject_unused_options(data)
+        require_readable(path, "data")
+        return _reader_of_items(registry.role("torch-data").read_tensors(path), label, is_file=True)
+    return _reader_of_path(path, data), arguments_named(array_files.names_in(path))
+
+
+def _reader_of_items(data: Any, label: str, is_file: bool = False) -> tuple[Reader, tuple[Argument, ...]]:
+    if _is_one_sample(data):
+        arguments = arguments_in([data], is_all=True)
+    elif isinstance(data, list | tuple):
+        arguments = arguments_in(data, is_all=True) if data else ()
+    elif isinstance(data, Iterable):
+        rest = iter(data)
+        first = list(itertools.islice(rest, 1))
+        arguments = arguments_in(first, is_all=False) if first else ()
+        data = itertools.chain(first, rest)
+    else:
+        raise UsageError(f"data {label} holds a {type(data).__name__}. Give tensors.")
+    return lambda target: _from_items(data, label, target, is_file), arguments
 
 
 def _reject_unused_options(data: Data, is_images: bool = False) -> None:
@@ -78,8 +105,11 @@ def _reader_of_path(path: Path, data: Data) -> Reader:
     require_readable(path, "data")
     if reader := _polygraphy_reader(path, data) or _indexed_folder_reader(path, data):
         return reader
-    files = sorted(filter(_holds_arrays, path.iterdir()), key=_natural_order) if path.is_dir() else [path]
-    if path.is_dir() and (data.has_image_flags or not files) and images.holds_images(path):
+    if path.is_dir() and (sets := onnx_sets.find_sets(path)):
+        _reject_unused_options(data)
+        return lambda target: onnx_sets.read_sets(path, sets, target.fitter)
+    files = array_files.list_files(path)
+    if path.is_dir() and _is_image_folder(path, files, data):
         _reject_unused_options(data, is_images=True)
         return lambda target: images.read_images(
             path, data.images, target.likely_input(), target.fitter, target.batching
@@ -87,11 +117,25 @@ def _reader_of_path(path: Path, data: Data) -> Reader:
     if not files:
         raise UsageError(
             f"data {path} holds no samples. Give a folder of images or of {listing(SUFFIXES)} files, or one that "
-            "convcheck record, Polygraphy or TVM MSC wrote."
+            "convcheck record, Polygraphy or TVM MSC wrote, or ONNX's test data."
         )
     _reject_unused_options(data)
     with open_table(files[0]):  # This raises now if the file is damaged.
-        return lambda target: _from_files(path, files, target)
+        return lambda target: array_files.read_files(path, files, target.fitter, target.batching)
+
+
+def _is_image_folder(folder: Path, arrays: list[Path], data: Data) -> bool:
+    """Tell images beside a `mean.npy` from arrays beside a preview."""
+    samples = [file for file in arrays if not _STATISTICS.search(file.stem)]
+    count = images.count_images(folder, up_to=len(samples) + 1)
+    if count and (data.has_image_flags or not samples):
+        return True
+    if count > len(samples):
+        raise UsageError(
+            f"data {folder} holds both images and arrays ({listing((file.name for file in samples), 3)}). "
+            "Pass --preprocess to use the images, or give the arrays in a folder of their own."
+        )
+    return False
 
 
 def _polygraphy_reader(path: Path, data: Data) -> Reader | None:
@@ -120,46 +164,6 @@ def _indexed_folder_reader(path: Path, data: Data) -> Reader | None:
     return None
 
 
-def _holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
-
-
-def _natural_order(path: Path) -> list[str | int]:
-    """Make a sort key that puts 2.npy before 10.npy."""
-    parts = re.split(r"(\d+)", path.name)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
-
-
-def _from_files(path: Path, files: list[Path], target: Target) -> Dataset:
-    """Read `files`, which are the array files in the folder `path`, or just the file `path`."""
-    fitter = target.fitter
-    # Files such as x.npy, mask.npy and labels.npy are the columns of one table, not one sample each.
-    column_names = (*fitter.specs, LABELS)
-    are_columns = path.is_dir() and all(file.suffix == ".npy" and file.stem in column_names for file in files)
-
-    def tables() -> Iterator[Batches]:
-        if are_columns:
-            with contextlib.ExitStack() as stack:
-                opened: dict[str, Any] = {file.stem: stack.enter_context(open_table(file)) for file in files}
-                columns = {name: table[0] for name, table in opened.items()}
-                yield Batches(columns, str(path), fitter, target.batching)
-            return
-        for file in files:
-            with open_table(file) as table:
-                yield Batches(table, str(file), fitter, target.batching)
-
-    def samples() -> Iterator[Sample]:
-        for batches in tables():
-            yield from batches
-
-    if path.is_dir():
-        skipped = [entry.name for entry in sorted(path.iterdir()) if not _holds_arrays(entry)]
-        if skipped:
-            fitter.add_note(f"skipped {counted(len(skipped), 'file')} that hold no arrays: {listing(skipped, 3)}")
-    size = next(tables()).count if are_columns or len(files) == 1 else None
-    return Dataset(samples, str(path), size, notes=fitter.notes)
-
-
 def _call_data_function(path: Path, name: str) -> Any:
     """Call the user's function, and return its sample or an iterator over its samples.
 
@@ -183,21 +187,35 @@ def _call_data_function(path: Path, name: str) -> Any:
 def _is_one_sample(data: object) -> bool:
     if is_array(data) or isinstance(data, Mapping):
         return True
-    return isinstance(data, tuple) and all(is_array(item) or isinstance(item, int | float) for item in data)
+    if not isinstance(data, tuple):
+        return False
+    is_plain = [is_array(item) or isinstance(item, int | float) or is_setting(item) for item in data]
+    has_dicts = all(plain or isinstance(item, Mapping) for item, plain in zip(data, is_plain, strict=True))
+    return all(is_plain) or (any(is_plain) and has_dicts)
 
 
-def _from_items(data: Any, label: str, target: Target) -> Dataset:
-    """Read one sample in memory, or an iterable of them. Only a fixed batch or `--batch-size` splits a sample."""
+def _from_items(data: Any, label: str, target: Target, is_file: bool) -> Dataset:
+    """Read one sample in memory, or an iterable of them.
+
+    A file's arrays are split into rows. Any other sample is split only by a fixed batch or by `--batch-size`.
+    """
     fitter = target.fitter
     batching = Batching(target.batching.size, default=None)
     description = "given by the caller" if label == "data" else label
     if _is_one_sample(data):
-        batches = Batches(_to_table(data, label), label, fitter, batching)
-        return Dataset(batches.__iter__, description, batches.count, notes=fitter.notes)
+        table = _to_table(data, label)
+        batches = Batches(table, label, fitter, target.batching if is_file else batching, may_hold_outputs=is_file)
+        stored_in = Path(label) if batches.has_outputs else None
+        return Dataset(batches.__iter__, description, batches.count, notes=fitter.notes, stored_in=stored_in)
 
     def samples() -> Iterator[Sample]:
+        settings = None
         for number, item in enumerate(data):
             where = f"{label}[{number}]"
+            own = {path: value for path, value in leaves_of(item) if is_setting(value)}
+            if settings is not None and own != settings:
+                raise UsageError(f"{where} has other strings or Nones than the first sample. Compare each kind alone.")
+            settings = own
             yield from Batches(_to_table(item, where), where, fitter, batching)
 
     return Dataset(samples, description, repeatable=isinstance(data, list | tuple), notes=fitter.notes)
@@ -205,24 +223,16 @@ def _from_items(data: Any, label: str, target: Target) -> Dataset:
 
 def _to_table(item: Any, where: str) -> Table:
     """Convert one sample to a table."""
-    parts = list(item) if isinstance(item, tuple | list) else [item]
-    if len(parts) == 2:
-        # Data loaders yield `(inputs, labels)`, where the inputs may themselves be a dict or a tuple.
-        inputs, labels = parts
-        if isinstance(inputs, Mapping):
-            parts = [{**inputs, LABELS: labels}]
-        elif isinstance(inputs, tuple | list) and all(map(is_array, inputs)):
-            parts = [*inputs, labels]
+    leaves = {path: value for path, value in leaves_of(item) if not is_setting(value)}
     try:
-        if len(parts) == 1 and isinstance(parts[0], Mapping):
-            return {str(name): _to_column(value) for name, value in parts[0].items()}
-        return [_to_column(value) for value in parts]
+        # A generator may refill the same buffer while an earlier sample is still in use, so each is copied.
+        columns = {path: Column.of(to_array(value).copy()) for path, value in leaves.items()}
+        if not columns:
+            raise ValueError("it holds none")
     except (ValueError, TypeError) as error:
         raise UsageError(
             f"{where} is not made of arrays ({brief(error)}). Give an array, or a tuple or dict of them."
         ) from error
-
-
-def _to_column(value: Any) -> Column:
-    """Copy the value into a column. A generator may refill the same buffer while an earlier sample is still in use."""
-    return Column.of(to_array(value).copy())
+    if any(isinstance(path[0], int) for path in columns):
+        return list(columns.values())
+    return {".".join(map(str, path)): column for path, column in columns.items()}

@@ -87,8 +87,8 @@ class GapSearch:
         self._source_regions: dict[Value, Region] = {}
 
     def best(self) -> Bridge | None:
-        positions = self._walk.port.positions
-        gaps = sorted(self._gaps(), key=lambda gap: (gap.cost, positions.get(gap.end.producer(), -1)))
+        positions = {value: position for node, position in self._walk.port.positions.items() for value in node.outputs}
+        gaps = sorted(self._gaps(), key=lambda gap: (gap.cost, positions.get(gap.end, -1)))
         at_outputs = [gap for gap in gaps[_MAX_TRIALS:] if gap.end in self._walk.port.sinks]
         best = None
         for gap in gaps[:_MAX_TRIALS] + at_outputs:
@@ -275,7 +275,7 @@ def _open_stops(walk: Walk, max_layers: float) -> tuple[list[_Open], list[_Open]
 def _open_stops_of(network: Network, classes: Mapping[Value, Value], done: set[Node], max_layers: float) -> list[_Open]:
     nothing: frozenset[Value] = frozenset()
     before = {value: (nothing, frozenset([first])) for value, first in classes.items()}
-    too_far = set()
+    too_far: set[Value] = set()
     found = []
     for node in network.nodes:
         operands = reads(node)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-
 from convcheck.diagnose import operators
 from convcheck.diagnose.layouts import Layout, distance, find_layout, norm_of
 from convcheck.diagnose.network import Network

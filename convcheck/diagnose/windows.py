@@ -123,7 +123,8 @@ def _own_padding(node: Node, lengths: Sequence[int], sizes: dict[str, Sequence[i
         span = (sizes["kernel size"][axis] - 1) * sizes["dilation"][axis] + 1
         covered = (math.ceil(lengths[axis] / stride) - 1) * stride + span
         total = max(span - stride if node.op_type == "ConvTranspose" else covered - lengths[axis], 0)
-        ends[axis] = (total // 2, total - total // 2)[:: 1 if mode == "SAME_UPPER" else -1]
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        ends[axis] = (before, total - before)
     grown = attribute(node, "output_padding") or (0,) * rank
     return [(before, after - more) for (before, after), more in zip(ends, grown, strict=True)]
 

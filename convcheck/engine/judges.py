@@ -62,7 +62,7 @@ class JudgeMaker:
             error_model = ErrorModel(self._source_envelope(precision, None), self._rules, precision)
             trial = self._port_judge(trial_port, error_model, known_to_fail=True)
             if (outputs := self._rerun(trial_port, sample.inputs, reference)) is not None:
-                trial.add_sample(Case(sample, dict(reference)), outputs)
+                trial.add_sample(Case(sample, self._rules.judged(reference)), outputs)
                 trial.finish()
                 if not trial.failed and not trial.overflow_fails and not trial.accident:
                     passing.append(precision)

@@ -13,6 +13,7 @@ from convcheck.engine.remote import Remote, RemoteResults
 from convcheck.errors import CheckStopped, listing
 from convcheck.judge.case import Case
 from convcheck.judge.judge import Judge
+from convcheck.judge.rules import Rules
 from convcheck.progress import Progress, report_progress
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import Tensors, specs_of
@@ -47,6 +48,7 @@ class SampleLoop:
         remote: Remote | None,
         progress: Progress | None,
         seen: Seen,
+        rules: Rules,
     ) -> None:
         self._model = model
         self._judges = judges
@@ -54,6 +56,7 @@ class SampleLoop:
         self._remote = remote
         self._progress = progress
         self._seen = seen
+        self._rules = rules
         self._is_large = model.weight_bytes > _LARGE_MODEL_BYTES
 
     def run(self, checks: Checks) -> None:
@@ -137,8 +140,9 @@ class SampleLoop:
         with stopwatch.timing("build" if step.is_first else "run"):
             tasks |= self._start_here(checks.ports, step, reference)
             results = _collect(tasks, step.sample)
+        reference_of_all, reference = reference, self._rules.judged(reference)
         if resting and self._any_may_be_wrong(Case(step.sample, reference), results):
-            results = _collect(self._start_built(resting, step, reference), step.sample) | results
+            results = _collect(self._start_built(resting, step, reference_of_all), step.sample) | results
         with stopwatch.timing("judge"):
             graph_outputs = results.get(checks.graph) if checks.graph else None
             case = Case(step.sample, reference, graph_outputs)

@@ -116,7 +116,7 @@ class PortCandidate(Candidate):
             pairing = self._paired(port, inputs)
             start = time.perf_counter()
             outputs = pairing.run(port.run, inputs, reference)
-            self._last_reference = reference
+            self._last_reference = self._last_reference | reference
             self.history.add_run(time.perf_counter() - start)
             self.history.add_info(BuildInfo(notes=tuple(self.pairing.notes)))
             return self._widened(outputs, reference)

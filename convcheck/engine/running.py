@@ -99,6 +99,7 @@ class Run:
             log=model.pool.log_tail(),
             files=files,
             coverage=self.coverage,
+            ports=tuple(port.name for port in self.checks.ports),
         )
 
     def _resizing_outputs(self) -> tuple[str, ...]:
@@ -143,7 +144,7 @@ def run_checks(
     identity = _identity(model, checks, rules) if checkpoint_folder else {}
     checkpoint = Checkpoint(checkpoint_folder, identity, judges)
 
-    notes = []
+    notes = rules.notes(model.first.inputs, model.reference.first)
     if resume:
         notes.append(checkpoint.restore())
     if remote is not None:
@@ -156,7 +157,7 @@ def run_checks(
     if len(turns) > 1:
         model = model.replayable()
     prober = Prober(model, judges, rules, envelopes, progress)
-    loop = SampleLoop(model, judges, checkpoint, remote, progress, prober.seen)
+    loop = SampleLoop(model, judges, checkpoint, remote, progress, prober.seen, rules)
     for turn in turns:
         loop.run(turn)
         with model.stopwatch.timing("probe"):

@@ -16,6 +16,7 @@ from convcheck.judge.error_model import ErrorModel, matches_roughly
 from convcheck.judge.exhibits import with_exhibit
 from convcheck.judge.measure import Differences
 from convcheck.judge.outputs import OutputResult, shape_mismatch
+from convcheck.judge.padding import masks_that_cover
 from convcheck.judge.refining import Refiner, Widening
 from convcheck.judge.sensitivity import unjudged_difference
 from convcheck.judge.task import Accuracy
@@ -54,6 +55,8 @@ class Judge:
         """Whether every output that failed would have passed against the outputs of the `graph` check."""
         self.worst: tuple[float, Sample] | None = None
         """The largest failing z, and the sample that had it."""
+        self.is_all_masked = True
+        """Whether `--mask-by` has left no position of any sample."""
         self.exhibits: list[Exhibit] = []
         self.refiner = Refiner(error_model, widenings)
         self.last_allowances: Allowances = {}
@@ -99,7 +102,10 @@ class Judge:
     def add_sample(self, case: Case, outputs: Tensors) -> None:
         """Judge the check's outputs on one sample."""
         self.samples += 1
-        outputs = in_order_of(case.reference, outputs, self.error_model.rules.row_axes)
+        rules = self.error_model.rules
+        outputs = rules.unmasked(case, in_order_of(case.reference, outputs, rules.row_axes))
+        mask = case.sample.inputs.get(rules.mask_by or "")
+        self.is_all_masked = self.is_all_masked and mask is not None and not mask.any()
         for name, reference in case.reference.items():
             self.outputs.setdefault(name, OutputResult(reference.shape, reference.dtype.name))
         if comparable := self._check_forms(case, outputs):
@@ -122,6 +128,7 @@ class Judge:
             return True
         if any(shape_mismatch(outputs.get(name), reference) for name, reference in case.reference.items()):
             return True
+        outputs = self.error_model.rules.unmasked(case, outputs)
         scores = _scores(case, {name: outputs[name] for name in case.reference}, estimate)
         return max(scores.values()) > _SCREENING_LIMIT
 
@@ -197,6 +204,7 @@ class Judge:
         elif self._is_certain_failure(scores, suspects):
             for name in suspects:
                 self.outputs[name].failed_samples += 1
+                self._look_at_padding(case, name, outputs[name], estimate[name], GROSS)
                 self._compare_with_graph(case, name, outputs[name], estimate[name], GROSS)
         else:
             self._judge_by_envelope(case, outputs)
@@ -227,6 +235,7 @@ class Judge:
                 self._update_worst(z, case)
         for name, (z, _) in worst_elements.items():
             if z > LIMIT:
+                self._look_at_padding(case, name, outputs[name], allowances[name], LIMIT)
                 self._compare_with_graph(case, name, outputs[name], allowances[name], LIMIT)
         self._after_envelope(case, outputs, allowances)
         self._group.add(case, outputs, allowances)
@@ -270,6 +279,12 @@ class Judge:
         is_comparable = not shape_mismatch(graph_output, got) and name not in case.overruled
         if graph_output is None or not is_comparable or allowance.overall(got, graph_output) > limit:
             self.follows_graph = False
+
+    def _look_at_padding(self, case: Case, name: str, got: Array, allowance: Allowance, limit: float) -> None:
+        result = self.outputs[name]
+        wrong = allowance.score(got, case.reference[name]) > limit
+        masks = masks_that_cover(wrong, name, case.sample.inputs, case.reference) if wrong.any() else set()
+        result.covering_masks = masks if result.covering_masks is None else masks & result.covering_masks
 
     def _update_worst(self, z: float, case: Case) -> None:
         if self.worst is None or z > self.worst[0]:

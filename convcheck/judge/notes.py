@@ -1,5 +1,7 @@
 """The notes on a check: the likely causes of a failure, and how far a pass reaches."""
 
+import shlex
+
 from convcheck.errors import CheckStopped, counted, listing
 from convcheck.graph.narrowing import LOW_PRECISIONS
 from convcheck.judge.judge import Judge
@@ -18,6 +20,15 @@ def failure_notes(check_name: str, judge: Judge, stopped: CheckStopped | None) -
         notes.append("this check agrees with the graph, so it only inherits a wrong translation")
     if judge.overflows and not judge.overflow_fails:
         notes.append(f"overflow is a likely cause: {listing(judge.overflows, MAX_NAMED)}, beyond the range of its type")
+    results = [judge.outputs[name] for name in judge.failed]
+    if masks := set.intersection(*(result.covering_masks or set() for result in results)):
+        notes.append(
+            f"all the errors lie on padding, where '{min(masks)}' is 0. If nothing reads those positions, "
+            f"pass --mask-by {shlex.quote(min(masks))}"
+        )
+    missing = [name for name in judge.failed if judge.outputs[name].shape_mismatch == "is missing"]
+    if 0 < len(missing) < len(judge.outputs):
+        notes.append(f"if it is meant to lack outputs, pass --ignore {shlex.quote(','.join(missing))}")
     if stopped is not None:
         notes.append(f"after {counted(judge.samples, 'sample')}, the check stopped ({stopped.status}): {stopped}")
     return notes

@@ -39,6 +39,8 @@ class OutputResult:
     """A description of the first time that it was missing or had the wrong shape or dtype."""
     only_dtype_differs: bool = False
     """Whether that was for its dtype, and its values have matched on every sample."""
+    covering_masks: set[str] | None = None
+    """The inputs on whose padding all its wrong elements have lain. None until one is wrong."""
 
     def record(self, case: Case, got: Array, reference: Array, allowance: Allowance) -> tuple[float, tuple[int, ...]]:
         """Score one sample and add it to the totals. Return its largest z and the index of that element."""

@@ -87,6 +87,7 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
         metrics=judge.accuracy.metrics,
         changed=tuple(judge.accuracy.changes),
         notes=tuple(notes),
+        traceback="" if stopped is None else stopped.traceback,
         exhibits=tuple(judge.exhibits),
     )
 
@@ -121,6 +122,8 @@ def _why_inconclusive(judge: Judge, context: CheckContext) -> str | None:
         return context.proves_nothing
     if not judge.samples:
         return "no sample ran"
+    if judge.is_all_masked:
+        return "the input of --mask-by is 0 everywhere, so no position was judged"
     stats = judge.error_model.stats
     if stats.tolerances_only:  # The user's own tolerance decides, however loose it is.
         return None

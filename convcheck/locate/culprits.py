@@ -19,6 +19,7 @@ from convcheck.locate.outcome import Outcome, culprit_of
 from convcheck.locate.parts import Part, results_of
 from convcheck.locate.runner import Finding, SubgraphRunner
 from convcheck.locate.search import LARGEST_GROUP, Search
+from convcheck.locate.sequences import wrong_producer
 from convcheck.locate.suspect import Suspect
 from convcheck.results import Stage
 
@@ -75,7 +76,8 @@ def _blame(
     outcome.culprits.append((culprit_of(nodes, "backend", finding), {}))
     fault = f"cannot be computed in {precision_of(suspect.spec)}" if stage == "precision" else ""
     stage = stage or suspect.stage_of(nodes, finding)
-    culprit = culprit_of(nodes, stage, finding, fault)
+    producer = wrong_producer(suspect, nodes) if finding.status == "fail" else None
+    culprit = culprit_of(nodes if producer is None else [producer], stage, finding, fault)
     if stage == "backend" and (cause := suspect.known_cause(nodes)):
         culprit = dataclasses.replace(culprit, message=f"{culprit.message}. The cause is that {cause}")
     if stage == "region":

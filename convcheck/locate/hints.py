@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
+from convcheck.data.sample import Sample
 from convcheck.diagnose.branches import Paths, frozen_branch
 from convcheck.diagnose.diagnosis import Diagnoser, Diagnosis, Side
 from convcheck.diagnose.ends import suspects_at_the_ends
@@ -15,7 +16,9 @@ from convcheck.errors import CheckStopped, UsageError, counted, listing
 from convcheck.graph import decisions
 from convcheck.graph.model import all_nodes
 from convcheck.graph.origin import Origin
+from convcheck.judge.case import Case
 from convcheck.judge.error_model import matches_roughly
+from convcheck.judge.rules import Rules
 from convcheck.locate.runner import SubgraphRunner
 from convcheck.results import Culprit
 from convcheck.sources.opening import OpenModel
@@ -37,7 +40,10 @@ _PROOFS = {
 class MistakeFinder:
     """For one port on one failing sample."""
 
-    def __init__(self, model: OpenModel, candidate: PortCandidate, inputs: Tensors, runner: SubgraphRunner) -> None:
+    def __init__(
+        self, model: OpenModel, candidate: PortCandidate, inputs: Tensors, runner: SubgraphRunner, rules: Rules
+    ) -> None:
+        self._rules = rules
         self._model = model
         self._candidate = candidate
         self._inputs = inputs
@@ -78,7 +84,7 @@ class MistakeFinder:
             reference = model.source.run(self._inputs)
             got = self._pairing.run(self._port.run, self._inputs, reference)
             moves = {name: (axis, source_axis) for name, axis, source_axis in self._pairing.channel_moves}
-            names = {name: self._pairing.output_names[name] for name in got if name in model.reference.first}
+            names = {name: self._pairing.output_names[name] for name in self._rules.judged(got)}
             source = Side(ours.path, self._inputs, reference, {name: Outlet(name) for name in names})
             outlets = {name: Outlet(own, moves.get(own)) for name, own in names.items()}
             port = Side(theirs.path, self._pairing.feed(self._inputs, rounds=False), got, outlets)
@@ -96,11 +102,12 @@ class MistakeFinder:
 
     def _run_source(self, inputs: Tensors) -> Tensors | None:
         outputs = self._tried(lambda: self._model.source.run(inputs))
-        return outputs and {name: array for name, array in outputs.items() if name in self._model.reference.first}
+        return outputs and self._rules.judged(outputs)
 
     def _run_port(self, inputs: Tensors) -> Tensors | None:
         reference = self._run_source(inputs) or self._model.reference.first
-        return self._tried(lambda: self._pairing.run(self._port.run, inputs, reference))
+        outputs = self._tried(lambda: self._pairing.run(self._port.run, inputs, reference))
+        return outputs and self._rules.unmasked(Case(Sample(inputs, ""), reference), outputs)
 
     def _agree(self, inputs: Tensors) -> bool | None:
         expected, got = self._run_source(inputs), self._run_port(inputs)

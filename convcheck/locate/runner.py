@@ -191,6 +191,7 @@ class SubgraphRunner:
         precision = judged_precision(precision)
         info = info or BuildInfo()
         rules = dataclasses.replace(rules or Rules(), task=Task())  # A part has no labels to be accurate on.
+        rules = dataclasses.replace(rules, only=(), ignore=(), mask_by=None)  # Nor has it the model's names.
         rules = rules.for_model(None, inputs, expected)
         error_model = ErrorModel(functools.partial(self._envelopes.of_graph, graph, precision, plan), rules, precision)
         judge = Judge(error_model, widenings_for(error_model, rerun), known_to_fail=True)

@@ -1,25 +1,36 @@
 """The source for a plain function of NumPy arrays, which can be run but has no graph."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
+from convcheck import registry
+from convcheck.data.arguments import call_for, mentions
 from convcheck.errors import Crashed, Unsupported
 from convcheck.graph.model import Graph
-from convcheck.plugins import Description, Source
+from convcheck.plugins import Argument, Description, Source
 from convcheck.tensors import Tensors, TensorSpec, named_leaves, to_array
 
 _MAX_UNNAMED_INPUTS = 16
 
 
 class CallableSource(Source):
-    def __init__(self, function: Any) -> None:
+    """`arguments` tell what the user's samples are made of."""
+
+    def __init__(self, function: Any, arguments: Sequence[Argument] = ()) -> None:
         self._function = function
         try:
-            self._parameters = list(inspect.signature(function).parameters.values())
+            signature = inspect.signature(function)
         except ValueError:  # Some builtins have no signature.
-            self._parameters = [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
+            signature = inspect.Signature([inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)])
+        self._parameters = list(signature.parameters.values())
+        self._call = call_for(signature, arguments, mentions([function]))
+        self._may_need_torch = any(argument.is_torch for argument in arguments)
+        self._needs_torch = False
 
     def describe(self) -> Description:
+        if self._call is not None:
+            return Description("callable", "callable", self._call.inputs, positional=True)
         inputs: list[TensorSpec] = []
         for parameter in self._parameters:
             if parameter.kind == parameter.VAR_POSITIONAL:
@@ -29,14 +40,7 @@ class CallableSource(Source):
         return Description("callable", "callable", tuple(inputs), positional=True)
 
     def run(self, inputs: Tensors) -> Tensors:
-        copies = {name: array.copy("A") for name, array in inputs.items()}
-        keyword_only = {parameter.name for parameter in self._parameters if parameter.kind == parameter.KEYWORD_ONLY}
-        arguments = []
-        for spec in self.describe().inputs:
-            if spec.name not in copies or spec.name in keyword_only:
-                break
-            arguments.append(copies.pop(spec.name))
-        leaves = named_leaves(self._function(*arguments, **copies), taken=inputs)
+        leaves = named_leaves(self._result(inputs), taken=inputs)
         outputs = {name: to_array(leaf).copy() for name, leaf in leaves.items()}
         for name, array in outputs.items():
             if array.dtype.kind in "OUS":
@@ -45,3 +49,31 @@ class CallableSource(Source):
 
     def translate(self, inputs: Tensors) -> Graph:
         raise Unsupported("a callable has no graph")
+
+    def _result(self, inputs: Tensors) -> object:
+        """Call it on arrays. If it has never taken those, and the data were torch tensors, call it on such."""
+        if not self._needs_torch:
+            try:
+                result = self._call_on({name: array.copy("A") for name, array in inputs.items()})
+            except Exception:
+                if not self._may_need_torch:
+                    raise
+            else:
+                self._may_need_torch = False
+                return result
+        as_tensor = registry.role("torch-data").as_tensor
+        result = self._call_on({name: as_tensor(array) for name, array in inputs.items()})
+        self._needs_torch = True
+        return result
+
+    def _call_on(self, values: dict[str, Any]) -> object:
+        if self._call is not None:
+            args, kwargs = self._call.bind(values)
+            return self._function(*args, **kwargs)
+        keyword_only = {parameter.name for parameter in self._parameters if parameter.kind == parameter.KEYWORD_ONLY}
+        arguments = []
+        for spec in self.describe().inputs:
+            if spec.name not in values or spec.name in keyword_only:
+                break
+            arguments.append(values.pop(spec.name))
+        return self._function(*arguments, **values)

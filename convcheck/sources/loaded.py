@@ -1,13 +1,15 @@
 """A source inside the process that loaded it. Its graphs and inner tensors leave that process as files."""
 
 import contextlib
+import itertools
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from convcheck.errors import Unsupported, UsageError
+from convcheck.errors import CheckStopped, ConvcheckError, Crashed, Unsupported, UsageError, as_stop
 from convcheck.graph import storage
-from convcheck.graph.origin import Origin
+from convcheck.graph.origin import Origin, is_framework
 from convcheck.plugins import BuildWatcher, Description, ShapeRange, Source, Step
 from convcheck.sources.callables import CallableSource
 from convcheck.sources.identify import ModelRef, find_frontend, frontends, is_live_model
@@ -16,6 +18,9 @@ from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions, timings
 from convcheck.user_code import call_user_code, digest_of_user_code, load_object, noting_reads, split_reference
+
+_FRAMES_SHOWN = 12
+_LONGEST_TRACEBACK = 4000
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,14 @@ class LoadedSource:
         return self._source.guess_inputs()
 
     def run(self, inputs: Tensors) -> Tensors:
-        return self._source.run(inputs)
+        try:
+            return self._source.run(inputs)
+        except SystemExit as error:
+            raise _with_traceback(Crashed(f"it called sys.exit({error.code!r})"), error) from error
+        except Exception as error:
+            if isinstance(error, ConvcheckError):
+                raise
+            raise _with_traceback(as_stop(error), error) from error
 
     def second_opinion(self, inputs: Tensors) -> Tensors:
         return self._source.second_opinion(inputs)
@@ -117,6 +129,16 @@ class LoadedSource:
         return Excerpt(path, graph, part.inputs, as_real(part.source.run(part.inputs)), part.code, part.runner)
 
 
+def _with_traceback(ours: ConvcheckError, error: BaseException) -> ConvcheckError:
+    """Keep the frames from the user's own code on."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = list(itertools.dropwhile(lambda frame: is_framework(frame.filename), frames))
+    if own and isinstance(ours, CheckStopped):
+        lines = traceback.format_list(own[-_FRAMES_SHOWN:]) + traceback.format_exception_only(error)
+        ours.traceback = "".join(lines)[:_LONGEST_TRACEBACK].rstrip()
+    return ours
+
+
 def _load(model: ModelRef) -> Source:
     given = model.given
     example = None
@@ -134,4 +156,8 @@ def _load(model: ModelRef) -> Source:
                 "Return a model, or a model and a tuple of example inputs."
             )
     frontend = find_frontend(given)
-    return CallableSource(given) if frontend is None else frontend.load(given, model.options, example)
+    return (
+        CallableSource(given, model.options.arguments)
+        if frontend is None
+        else frontend.load(given, model.options, example)
+    )

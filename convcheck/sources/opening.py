@@ -107,9 +107,13 @@ def open_model(
         if not use_stored_outputs:
             first = _without_outputs(first)
             dataset = _without_stored_outputs(dataset)
-        reference = Reference(source, first, dataset, request.name_map)
-        translation = translations.try_graph_for(first.inputs) if translate else None
-    graph = None if translation is None else translation.graph
+
+        def first_graph() -> Graph | None:
+            translation = translations.try_graph_for(first.inputs)
+            return None if translation is None else translation.graph
+
+        reference = Reference(source, first, dataset, request.name_map, first_graph)
+        graph = first_graph() if translate else None
     return OpenModel(
         pool, source, translations, dataset, first, reference, graph, request.name_map, stopwatch, request.samples
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -291,7 +292,11 @@ class Pairing:
                     f"--map {name}={other}: {self._label} has no {what} '{other}'. It has: {listing(theirs)}."
                 )
         left, free = _unpaired(pairs, ours, theirs)
-        return pairs | {name: name for name in left if name in free}
+        pairs |= {name: name for name in left if name in free}
+        # A Keras model's nth output is `output.n` here, and `output_n` in the signature of its conversions.
+        left, free = _unpaired(pairs, ours, theirs)
+        numbered = {name: name.replace(".", "_") for name in left if re.fullmatch(r"output\.\d+", name)}
+        return pairs | numbered if set(numbered.values()) == set(free) else pairs
 
 
 def _unpaired(pairs: Mapping[str, str], ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[str], list[str]]:

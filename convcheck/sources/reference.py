@@ -1,10 +1,12 @@
 """The outputs that every check must match: the source's own, or those stored with the data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from convcheck.data.sample import Dataset, Sample
 from convcheck.envelopes.allowance import LIMIT, by_scale, distance
 from convcheck.errors import CheckStopped, UsageError, listing
+from convcheck.graph.model import Graph
+from convcheck.graph.origin import source_name_of
 from convcheck.plugins import Description
 from convcheck.sources.client import SourceClient
 from convcheck.sources.pairing import Pairing
@@ -17,7 +19,14 @@ class Reference:
     Constructing one runs the source on the first sample, so that inputs which it rejects are an early error.
     """
 
-    def __init__(self, source: SourceClient, first: Sample, dataset: Dataset, name_map: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: SourceClient,
+        first: Sample,
+        dataset: Dataset,
+        name_map: Mapping[str, str],
+        graph: Callable[[], Graph | None],
+    ) -> None:
         self.is_stored = dataset.stored_in is not None
         self.name = f"stored outputs ({dataset.stored_in})" if self.is_stored else source.description.framework
         self.notes: list[str] = []
@@ -32,11 +41,16 @@ class Reference:
         """The model's name for each stored output."""
         self._unstored: list[str] = []
         """The outputs that the model itself must compute, as the data has only the others."""
+        self._inner: set[str] = set()
+        """The stored tensors that lie inside the model."""
         computed = as_real(self._run(first))
         if first.expected is None:
             self._check_determinism(computed, as_real(self._run(first)))
         else:
-            self._pair_with_stored(computed, as_real(first.expected), dataset, name_map)
+            if others := first.expected.keys() - computed.keys() - set(name_map.values()):
+                self._find_inner_tensors(others, graph())
+            stored = {name: array for name, array in first.expected.items() if name not in self._inner}
+            self._pair_with_stored(computed, as_real(stored), dataset, name_map)
         self.has_shared_draws = source.has_drawn()
         if self.has_shared_draws:
             self.notes.append(
@@ -52,7 +66,8 @@ class Reference:
     def unconverted_outputs(self, sample: Sample) -> Tensors:
         if sample.expected is None:
             return self._run(sample)
-        stored = {self._model_names.get(name, name): array for name, array in sample.expected.items()}
+        outputs = {name: array for name, array in sample.expected.items() if name not in self._inner}
+        stored = {self._model_names.get(name, name): array for name, array in outputs.items()}
         if not self._unstored:
             return stored
         # The model's own order stays, since a port's outputs may be paired by position.
@@ -91,6 +106,14 @@ class Reference:
         if jitter:
             self.notes.append(f"{differs}, by up to {jitter:.2g}")
 
+    def _find_inner_tensors(self, names: set[str], graph: Graph | None) -> None:
+        """Polygraphy's `mark all` saves every tensor. What ships has no such outputs, so those are left out."""
+        if graph is not None and self._source.description.is_graph:
+            results = (value for node in graph.graph for value in node.outputs)
+            self._inner = names & {*map(source_name_of, results), *graph.graph.initializers}
+        if self._inner:
+            self.notes.append(f"stored tensors inside the model were not compared: {listing(sorted(self._inner))}")
+
     def _pair_with_stored(
         self, computed: Tensors, stored: Tensors, dataset: Dataset, name_map: Mapping[str, str]
     ) -> None:
@@ -101,7 +124,9 @@ class Reference:
         if not stored:
             raise UsageError(f"{dataset.stored_in} holds no outputs. Save them again.")
         usable = {ours: theirs for ours, theirs in name_map.items() if theirs in stored}
-        pairs = Pairing(str(dataset.stored_in), Description("", "", ()), usable).pair_outputs(stored, computed)
+        by_position = list(stored) == [f"output.{number}" for number in range(len(computed))]
+        description = Description("", "", (), positional=by_position)
+        pairs = Pairing(str(dataset.stored_in), description, usable).pair_outputs(stored, computed)
         self._model_names = {theirs: ours for ours, theirs in pairs.items()}
         self._unstored = [name for name in computed if name not in pairs]
         if self._unstored:

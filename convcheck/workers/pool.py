@@ -3,17 +3,16 @@
 import contextlib
 import os
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import ParamSpec, Self, TypeVar
 
 import psutil
 
 from convcheck.workers import memory
+from convcheck.workers.scratch import scratch_folder
 from convcheck.workers.worker import MIN_START_SECONDS, Timeout, Worker, WorkerProcess
 
 _T = TypeVar("_T")
@@ -52,7 +51,7 @@ class WorkerPool:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="convcheck-")))
+            self.scratch = stack.enter_context(scratch_folder())
             self._log = stack.enter_context((self.scratch / "log").open("a", buffering=1, errors="replace"))
             stack.callback(self._close_processes)
             self._executor = stack.enter_context(ThreadPoolExecutor(_MAX_WAITING_THREADS, "convcheck"))

@@ -18,6 +18,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
 
+_SECONDS_TO_EXIT = 5.0
 MIN_START_SECONDS = 90.0
 """The least time allowed for a step that imports a framework. Beside several others, an import can take this long."""
 
@@ -38,6 +39,7 @@ class WorkerProcess:
         self.deadline: float | None = None
         """The time by which the current request must be answered. The pool enforces it."""
         self._kill_reason: str | None = None
+        self._is_killed = False
         self._connection, child_end = multiprocessing.Pipe()
         python_path = os.pathsep.join(entry or os.curdir for entry in sys.path)
         arguments = [str(child_end.fileno()), str(os.getpid()), name]
@@ -74,6 +76,8 @@ class WorkerProcess:
             succeeded, value = self._connection.recv()
         except (EOFError, OSError):
             timed_out = time.monotonic() > self.deadline
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Killed while it exits, it would seem out of RAM.
+                self._process.wait(_SECONDS_TO_EXIT)
             self.kill()
             if timed_out:
                 raise Crashed(
@@ -91,9 +95,11 @@ class WorkerProcess:
     def kill(self, reason: str | None = None) -> None:
         """Kill the process and its children, from any thread. A pending request raises `Crashed` with `reason`."""
         self._kill_reason = self._kill_reason or reason
-        if self._process.returncode is None:
+        if not self._is_killed:
+            self._is_killed = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
+        if self._process.returncode is None:
             self._process.wait()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from convcheck.files import first_bytes
 from convcheck.plugins import LoadOptions, Source
 
-from .reading import read_file
+from .reading import from_message, read_file
 from .source import OnnxSource
 
 _IR_VERSION_TAG = 0x08
@@ -30,6 +30,6 @@ class OnnxFrontend:
             return OnnxSource(read_file(model), model, options, example)
         if isinstance(model, onnx.ModelProto):
             # The proto is copied, because onnx-ir renames the tensors of the message that it wraps.
-            model = ir.serde.deserialize_model(onnx.ModelProto.FromString(model.SerializeToString()))
+            model = from_message(onnx.ModelProto.FromString(model.SerializeToString()))
         assert isinstance(model, ir.Model)
         return OnnxSource(model, None, options, example)

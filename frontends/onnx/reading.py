@@ -2,19 +2,32 @@
 
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from convcheck.errors import UsageError, brief
-from convcheck.graph import storage
 from convcheck.graph.model import Graph, all_nodes
+
+from .zip_maps import remove_zip_maps
+
+HAD_ZIP_MAPS = "had_zip_maps"
+"""The key in a graph's `meta` that says whether it differs from its file in that way."""
+
+
+def from_message(message: onnx.ModelProto) -> Graph:
+    """Wrap a message, which this changes."""
+    had_zip_maps = remove_zip_maps(message)
+    graph = ir.serde.deserialize_model(message)
+    graph.meta[HAD_ZIP_MAPS] = had_zip_maps
+    return graph
 
 
 def read_file(path: Path) -> Graph:
     """Read an ONNX file, and check each file of external data that it refers to."""
     damaged = f"{path} starts like an ONNX model but is cut short or damaged"
     try:
-        graph = storage.load(path)
+        graph = from_message(onnx.load(path, format="protobuf", load_external_data=False))
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise UsageError(f"{damaged} ({brief(error)}). Save or download it again.") from error
     if not graph.opset_imports or not graph.graph.outputs:

@@ -15,7 +15,9 @@ from convcheck.graph.symbolic.sizes import without_formulas
 from convcheck.plugins import Backend, Description, Intermediate, LoadOptions, Source
 from convcheck.tensors import Tensors, leaf_paths, to_array
 
+from . import zip_maps
 from .legacy import with_channel_slopes
+from .reading import HAD_ZIP_MAPS
 
 _RUNTIME = "onnxruntime"
 """The backend that runs a port as a default session does."""
@@ -24,6 +26,10 @@ _RUNTIME = "onnxruntime"
 class OnnxSource(Source):
     def __init__(self, model: Graph, path: Path | None, options: LoadOptions, example: object) -> None:
         label = path or "the ONNX model"
+        self._notes: tuple[str, ...] = ()
+        if model.meta.get(HAD_ZIP_MAPS):
+            path = None
+            self._notes = (zip_maps.NOTE,)
         try:
             self._graph = with_channel_slopes(without_formulas(finish(model, _origin)))
         except (ValueError, RuntimeError) as error:
@@ -35,7 +41,6 @@ class OnnxSource(Source):
         arrays = [to_array(leaf) for _, leaf in leaf_paths(example)]
         self._example = dict(zip((spec.name for spec in self._inputs), arrays, strict=False)) or None
         self._stand_in: str | None = None
-        self._notes: tuple[str, ...] = ()
         self._fingerprinted = self._graph
         self._has_drawn = False
         if options.shares_draws:
@@ -53,7 +58,7 @@ class OnnxSource(Source):
                 raise UsageError(
                     f"no installed runtime can run {label}, so it has no reference. {refusal}; {error}."
                 ) from error
-            self._notes = (f"the {self._stand_in} backend computes the reference, because {refusal}",)
+            self._notes += (f"the {self._stand_in} backend computes the reference, because {refusal}",)
 
     def describe(self) -> Description:
         return Description(

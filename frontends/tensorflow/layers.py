@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
 
+import onnx_ir as ir
 import tensorflow as tf
 
-from convcheck.graph.origin import Origin, own_line
+from convcheck.graph.model import Graph
+from convcheck.graph.origin import Origin, origin_of, own_line
 
 from . import built_lines, private_keras
 
@@ -34,6 +36,7 @@ class LayerScopes:
         """The layer of each call, and the line that built it into the model."""
         self._counts: Counter[int] = Counter()
         self._traced_lines: dict[str, str] = {}
+        self._momenta: dict[str, float] = {}
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -66,10 +69,20 @@ class LayerScopes:
         line = next(filter(None, [*traced, *(built for _, built in reversed(calls))]), "")
         layers = [layer for layer, _ in calls if private_keras.is_layer(layer)]
         if layers:
-            return Origin(".".join(layer.name for layer in layers), line, type(layers[-1]).__name__)
+            origin = Origin(".".join(layer.name for layer in layers), line, type(layers[-1]).__name__)
+            if origin.operator == "BatchNormalization":
+                self._momenta[origin.module] = layers[-1].momentum
+            return origin
         if self._layers:  # The operation is outside all of the model's layers.
             return Origin(source=line, operator=operator)
         return Origin(scope_origin(name, operator).module, line, operator)
+
+    def restore_momentum(self, graph: Graph) -> None:
+        """Give each BatchNorm its layer's momentum, which inference does not use, but training a conversion does."""
+        for node in graph.graph:
+            momentum = self._momenta.get(origin_of(node).module)
+            if node.op_type == "BatchNormalization" and momentum is not None:
+                node.attributes["momentum"] = ir.AttrFloat32("momentum", momentum)
 
     def _scoped_call(self, layer: Any) -> Callable[..., Any]:
         """Wrap a layer's `call` so that it runs under a scope, and so that a BatchNorm is traced as one operation."""

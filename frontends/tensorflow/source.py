@@ -73,9 +73,13 @@ class TensorFlowSource(Source):
 
     def _translate(self, inputs: Tensors, whole_norms: bool) -> Graph:
         outputs = list(self.run(inputs))
-        return self._with_trace(
-            inputs, lambda function, scopes: from_function(function, list(inputs), outputs, scopes.origin), whole_norms
-        )
+
+        def translated(function: Any, scopes: LayerScopes) -> Graph:
+            graph = from_function(function, list(inputs), outputs, scopes.origin)
+            scopes.restore_momentum(graph)
+            return graph
+
+        return self._with_trace(inputs, translated, whole_norms)
 
     def intermediates(self, inputs: Tensors) -> Iterable[Intermediate]:
         return self._with_trace(inputs, lambda function, scopes: intermediate_tensors(function, inputs, scopes.origin))

@@ -12,7 +12,7 @@ _TORCHVISION_PREFIX = "torchvision:"
 
 
 class TorchFrontend:
-    reads = "a pickled torch module or checkpoint, TorchScript, .pt2, torchvision:NAME"
+    reads = "a pickled torch module or checkpoint, TorchScript, .pt2, an AOTInductor package, torchvision:NAME"
 
     def recognises(self, model: object) -> bool:
         if isinstance(model, Path):
@@ -25,6 +25,10 @@ class TorchFrontend:
     def load(self, model: object, options: LoadOptions, example: object = None) -> Source:
         from . import loading  # This imports torch.
 
+        if isinstance(model, Path) and detect_format(model) == "compiled package":
+            from .aot_inductor import PackageSource
+
+            return PackageSource(model, options.trust_code)
         if isinstance(model, Path):
             source = loading.from_file(model, options)
         elif isinstance(model, str):

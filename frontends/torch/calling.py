@@ -1,7 +1,7 @@
 """Calling conventions: how named tensors become the arguments of a model's `forward`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch
 from torch import nn
 from torch.export.graph_signature import InputKind
 
+from convcheck.data.arguments import call_for, mentions
 from convcheck.errors import UsageError, brief
+from convcheck.plugins import Argument
 from convcheck.tensors import BFLOAT16, Array, Tensors, TensorSpec, to_array
 
 from . import private
@@ -45,10 +47,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def of_module(module: nn.Module, example: object) -> CallingConvention:
-    """Derive a module's convention from the example inputs, or without them, from the signature of `forward`."""
+def of_module(module: nn.Module, example: object, arguments: Sequence[Argument] = ()) -> CallingConvention:
+    """Derive a module's convention from the example inputs, or else from `forward` and from the user's samples."""
     signature = _forward_signature(module)
-    return _from_signature(signature) if example is None else _from_example(signature, example)
+    if example is not None:
+        return _from_example(signature, example)
+    layers = [] if isinstance(module, torch.jit.ScriptModule) else [module, *module.children()]
+    call = call_for(signature, arguments, mentions([layer.forward for layer in layers]))
+    return _from_signature(signature) if call is None else CallingConvention(call.inputs, call.bind)
 
 
 def _forward_signature(module: nn.Module) -> inspect.Signature:

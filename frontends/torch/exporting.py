@@ -39,7 +39,7 @@ class Flat(nn.Module):
         self.training = False
         self.add_module(WRAPPED, module)
         self.inputs = inputs
-        self._bind = convention.bind
+        self.convention = convention
 
     @property
     def wrapped(self) -> nn.Module:
@@ -50,7 +50,7 @@ class Flat(nn.Module):
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = self._bind(dict(zip(self.inputs, tensors, strict=True)))
+        args, kwargs = self.convention.bind(dict(zip(self.inputs, tensors, strict=True)))
         leaves = [leaf for _, leaf in leaf_paths(opened(self.wrapped(*args, **kwargs)))]
         return tuple(leaf if isinstance(leaf, torch.Tensor) else torch.as_tensor(leaf) for leaf in leaves)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from convcheck.files import first_bytes
 
-Format = Literal["program", "torchscript", "pickle", "legacy pickle", "safetensors", "damaged zip"]
+Format = Literal["program", "compiled package", "torchscript", "pickle", "legacy pickle", "safetensors", "damaged zip"]
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -31,6 +31,8 @@ def _archive_format(path: Path, head: bytes) -> Format | None:
     except zipfile.BadZipFile:
         # The first header holds the first member's name, so even a truncated archive shows that torch wrote it.
         return "damaged zip" if b"/data" in head or b"/archive_format" in head else None
+    if any(member.startswith("data/aotinductor/") for member in members):
+        return "compiled package"
     if "archive_format" in members:
         return "program"
     if "constants.pkl" in members or any(member.startswith("code/") for member in members):

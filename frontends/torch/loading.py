@@ -1,5 +1,6 @@
 """Loading each form of a torch model as a source."""
 
+import importlib.util
 import io
 import zipfile
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ def from_file(path: Path, options: LoadOptions) -> TorchSource:
         raise UsageError(f"{path} starts like a torch archive but is cut short. Save or download it again.")
     if form in ("pickle", "legacy pickle"):
         module, kind = _find_module(load_pickle(path, options.trust_code), path)
-        return _from_module(module, kind)
+        return _from_module(module, kind, options)
     try:
         if not options.trust_code:
             scan = scan_program if form == "program" else scan_torchscript
@@ -48,19 +49,23 @@ def from_file(path: Path, options: LoadOptions) -> TorchSource:
         raise UsageError(
             f"torch cannot load {path} ({brief(error)}). Save it again, with torch {torch.__version__}."
         ) from error
-    return _from_program(loaded) if form == "program" else _from_script(loaded, None, path)
+    return _from_program(loaded) if form == "program" else _from_script(loaded, None, path, options)
 
 
 def from_torchvision(name: str, options: LoadOptions) -> TorchSource:
+    if not importlib.util.find_spec("torchvision"):
+        raise UsageError(
+            f'torchvision:{name} needs torchvision. Run pip install torchvision "torch=={torch.__version__}".'
+        )
     from .zoo import build_architecture  # torchvision takes a second to import
 
     if options.weights is None:
         note = "its weights are random and seeded; pass --weights FILE to check trained ones"
-        return _from_module(build_architecture(name, None), "torchvision model", notes=(note,))
+        return _from_module(build_architecture(name, None), "torchvision model", options, notes=(note,))
     weights = read_weights(options.weights, options.trust_code)
     module = build_architecture(name, weights)
     apply_weights(module, weights, options.weights)
-    return _from_module(module, "torchvision model")
+    return _from_module(module, "torchvision model", options)
 
 
 def from_live(model: Any, options: LoadOptions, example: object) -> TorchSource:
@@ -76,8 +81,8 @@ def from_live(model: Any, options: LoadOptions, example: object) -> TorchSource:
         buffer = io.BytesIO()
         torch.jit.save(model, buffer)
         buffer.seek(0)
-        return _from_script(torch.jit.load(buffer), example, buffer)
-    return _from_module(model, "nn.Module", example)
+        return _from_script(torch.jit.load(buffer), example, buffer, options)
+    return _from_module(model, "nn.Module", options, example)
 
 
 def _find_module(loaded: Any, path: Path) -> tuple[nn.Module, str]:
@@ -100,21 +105,25 @@ def _find_module(loaded: Any, path: Path) -> tuple[nn.Module, str]:
     raise UsageError(f"{path} holds a {type(loaded).__name__} and no model. Save one with torch.save(model, path).")
 
 
-def _from_module(module: nn.Module, kind: str, example: object = None, notes: tuple[str, ...] = ()) -> TorchSource:
+def _from_module(
+    module: nn.Module, kind: str, options: LoadOptions, example: object = None, notes: tuple[str, ...] = ()
+) -> TorchSource:
     wrapped = module
     module = private.unwrap_compiled(module)
     if isinstance(module, nn.DataParallel):
         module = private.unwrap_compiled(module.module)
     was_training = any(layer.training for layer in module.modules())
-    convention = calling.of_module(module, example)
+    convention = calling.of_module(module, example, options.arguments)
     return TorchSource(module, convention, kind, notes, was_training=was_training, wrapped=wrapped)
 
 
-def _from_script(script: torch.jit.ScriptModule, example: object, archive: Path | io.BytesIO) -> TorchSource:
+def _from_script(
+    script: torch.jit.ScriptModule, example: object, archive: Path | io.BytesIO, options: LoadOptions
+) -> TorchSource:
     if not hasattr(script, "forward"):
         raise UsageError("the TorchScript module has no forward method. Save a module that has one.")
     was_training = put_script_in_eval_mode(script)
-    convention = calling.of_module(script, example)
+    convention = calling.of_module(script, example, options.arguments)
     traced_inputs = read_traced_inputs(archive, convention.inputs)
     return TorchSource(script, convention, "TorchScript", was_training=was_training, traced_inputs=traced_inputs)
 

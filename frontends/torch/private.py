@@ -107,6 +107,27 @@ def graph_inputs(program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[s
     return program._graph_module_flat_inputs(args, kwargs or {})
 
 
+# AOTInductor
+
+
+def load_package(path: Path) -> Any:
+    from torch._inductor import aoti_load_package
+
+    with path.open("rb") as file:  # Given a path, it would insist on the suffix .pt2.
+        return aoti_load_package(file)
+
+
+def package_device(package: Any) -> str:
+    return str(package.get_metadata().get("AOTI_DEVICE_KEY", "cpu"))
+
+
+def package_inputs(package: Any) -> tuple[list[tuple[object, ...]], Any]:
+    """Get the path of each leaf in a package's `(args, kwargs)`, and their structure for `unflatten`."""
+    structure = _pytree.treespec_loads(package.loader.get_call_spec()[0])
+    paths, _, _ = flatten_with_keys(unflatten([0] * structure.num_leaves, structure))
+    return paths, structure
+
+
 # TorchScript
 
 

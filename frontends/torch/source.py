@@ -23,6 +23,7 @@ from .caches import opened
 from .calling import Arguments, CallingConvention, dtype_name, of_module, to_tensor
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
+from .pickling import write_module
 from .running.draws import SharedDraws
 from .running.eval_mode import evaluating
 from .running.exactness import exact_float32
@@ -160,9 +161,12 @@ class TorchSource(Source):
         return graph
 
     def export(self, form: str, inputs: Tensors, path: Path) -> None:
+        flat = exporting.Flat(self.module, self.convention, list(inputs))
+        if form == "torch.module":
+            with evaluating(self.module, self.options.training):
+                return write_module(flat, self.program, self._tensors(inputs), path)
         if form != "torch.export":
             return super().export(form, inputs, path)
-        flat = exporting.Flat(self.module, self.convention, list(inputs))
         try:
             with evaluating(self.module, self.options.training), exporting.prepared(), path.open("wb") as file:
                 torch.export.save(exporting.to_program(flat, self._tensors(inputs)), file)

@@ -33,7 +33,7 @@ class ProbeTrials:
     def __init__(self, model: OpenModel, judges: Mapping[Candidate, Judge], rules: Rules, envelopes: Envelopes) -> None:
         self._model = model
         self._judges = judges
-        self._rules = Rules(row_axes=rules.row_axes)
+        self._rules = Rules(row_axes=rules.row_axes, only=rules.only, ignore=rules.ignore, mask_by=rules.mask_by)
         self._envelopes = envelopes
         self._cases: dict[object, Case | str] = {}
         self._kept_bytes = 0
@@ -94,7 +94,7 @@ class ProbeTrials:
         sample = Sample(probe.inputs, f"probe '{probe.name}'")
         first = self._model.reference.first
         if probe.kind in ("repeat", "layout"):
-            return Case(sample, dict(first))
+            return Case(sample, self._rules.judged(first))
         try:
             reference = self._model.source.run(probe.inputs)
         except (CheckStopped, UsageError) as error:
@@ -102,6 +102,7 @@ class ProbeTrials:
             return f"the source refuses it: {brief(error, 120)}"
         if reference.keys() != first.keys():
             return "the source gives other outputs"
+        reference = self._rules.judged(reference)
         for name, array in reference.items():
             if not array.size and first[name].size:
                 return "the reference is empty"
@@ -111,7 +112,9 @@ class ProbeTrials:
 
     def _run(self, candidate: Candidate, probe: Probe, case: Case) -> Tensors | Finding:
         try:
-            return candidate.task(self._model.pool, self._model.translations, probe.inputs, case.reference)()
+            names = self._model.reference.first | case.reference  # A check gives its outputs that are not judged too.
+            outputs = candidate.task(self._model.pool, self._model.translations, probe.inputs, names)()
+            return self._rules.unmasked(case, outputs)
         except (CheckStopped, UsageError) as error:
             if isinstance(error, CheckStopped) and error.is_accident:
                 raise Crashed(f"on the probe '{probe.name}', {error}").as_accident() from error

@@ -34,7 +34,7 @@ class PortLocator(Locator[PortCandidate]):
             self.runner.close()
 
     def _name_mistakes(self) -> None:
-        finder = MistakeFinder(self.model, self.candidate, self.subject.sample.inputs, self.runner)
+        finder = MistakeFinder(self.model, self.candidate, self.subject.sample.inputs, self.runner, self.rules)
         if branch := finder.frozen_branch():
             self._add(culprit_from(branch))
             return
@@ -57,7 +57,7 @@ class PortLocator(Locator[PortCandidate]):
             options["map"] = dict(self.model.name_map)
         if self.candidate.precision != "fp32":
             options["precision"] = self.candidate.precision
-        graph = source_graph and source_graph.graph
+        graph = None if source_graph is None else source_graph.graph
         self.outcome.culprits.append(
             (culprit, port_reproducers.of_port(culprit, source, graph, port.model, inputs, options))
         )
