@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The main job from a built wheel and from a git URL: outside the checkout, and with no extras.
+# The main job from a built wheel and from a git URL: outside the checkout, with no extras, and on the oldest torch.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -20,7 +20,10 @@ mkdir source
 git -C "$checkout" ls-files -z | tar -C "$checkout" --null -cf - -T - | tar -C source -xf -
 python3 -m venv env
 env/bin/python -m pip wheel --quiet --no-deps --wheel-dir wheels ./source
+oldest=$(sed -n 's/^ *"torch>=\(.*\)",$/\1/p' source/pyproject.toml)
+env/bin/python -m pip install --quiet "torch==$oldest.0"
 env/bin/python -m pip install --quiet wheels/*.whl
+env/bin/python -c "import torch; assert torch.__version__.startswith('$oldest.'), 'the install has replaced torch'"
 env/bin/python source/examples/make_model.py model.pt
 rm -rf source
 main_job

@@ -54,7 +54,7 @@ def test_one_cause_in_many_layers_is_one_finding_and_a_folded_layer_is_not_blame
     port[0], port[1] = nn.utils.fuse_conv_bn_eval(port[0], port[1]), nn.Identity()
     port[4].eps = port[7].eps = 1e-5
     port[2] = nn.ReLU()
-    epsilon, bound = culprits_of(source, port.eval(), 0.01 * torch.randn(1, 3, 6, 6))
+    epsilon, bound = culprits_of(source, port.eval(), 0.3 * torch.randn(1, 3, 6, 6))
     assert (epsilon.hint, epsilon.proved) == ("epsilon is 1e-05 here, and 0.001 in the source", True)
     assert (epsilon.port_module, epsilon.port_places, len(epsilon.nodes)) == ("4", ("4", "7"), 2)
     # The sample does not reach 6, but the next run's probes would.
@@ -110,7 +110,8 @@ def test_attention_that_is_written_out(slip, line, words):
 
 
 def test_a_reproducer_runs_the_port_and_clears_when_its_own_mistake_is_mended(cli):
-    text = "(float[2, 6] x) => (float[2, 6] y) {{ a = MatMul(x, w) b = {}(a) c = MatMul(b, v) y = LeakyRelu<alpha={}>(c) }}"
+    text = """(float[2, 6] x) => (float[2, 6] y) {{
+        a = MatMul(x, w)  b = {}(a)  c = MatMul(b, v)  y = LeakyRelu<alpha = {}>(c) }}"""
 
     def save(path, activation, slope):
         graphs.saved(graphs.model(text.format(activation, slope), w=(6, 6), v=(6, 6)), path)

@@ -19,7 +19,7 @@ from convcheck.backends.inductor import Inductor
 
 class Wrong(Inductor):
     def require(self):
-        register_decomposition([torch.ops.aten.atan.default])(torch.tanh)
+        register_decomposition([torch.ops.aten.atan.default])(lambda x: x.tanh())
 """
 NET = """import torch
 class Net(torch.nn.Module):
@@ -80,4 +80,5 @@ def test_a_provider_that_is_missing_or_takes_no_node_does_not_pass(cli):
     outcome = cli("compare", graphs.saved(graphs.mlp(), "m.onnx"), "--backends", ",".join(specs))
     assert [outcome.statuses[spec] for spec in specs] == ["pass", "inconclusive", "unavailable"]
     assert "3 nodes fell back to the CPU: MatMul 'n0', Tanh 'n1', MatMul 'n2'" in outcome.checks[specs[1]]["notes"]
-    cli("compare", "m.onnx", "--backends", "onnxruntime:provider=cdua").assert_refused("Did you mean 'cuda'")
+    misspelt = cli("compare", "m.onnx", "--backends", "onnxruntime:provider=cdua")
+    assert (misspelt.status, "Did you mean 'cuda'" in misspelt.err) == (2, True)

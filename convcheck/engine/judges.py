@@ -19,6 +19,7 @@ from convcheck.judge.widening import widenings_for
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import Tensors
 
+LOWER_PRECISION = "its worst sample would pass in lower precision"
 _LOWER_PRECISIONS: tuple[Precision, ...] = ("tf32", "fp16", "bf16")
 _LEAST_SNR_DB = 10.0
 """No precision explains an output that is further off."""
@@ -69,7 +70,7 @@ class JudgeMaker:
         if not passing:
             return None
         flags = " or ".join(f"--precision {precision}" for precision in passing)
-        return f"its worst sample would pass in lower precision. If the port computes in that, give {flags}"
+        return f"{LOWER_PRECISION}. If the port computes in that, give {flags}"
 
     def _port_judge(self, port: PortCandidate, error_model: ErrorModel, known_to_fail: bool = False) -> Judge:
         widenings = widenings_for(error_model, functools.partial(self._rerun, port))

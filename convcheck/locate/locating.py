@@ -5,6 +5,7 @@ import dataclasses
 from convcheck.codegen.spelling import Names
 from convcheck.data.sample import Sample
 from convcheck.engine.candidate import Candidate
+from convcheck.engine.judges import LOWER_PRECISION
 from convcheck.engine.ports import PortCandidate
 from convcheck.engine.running import Run
 from convcheck.errors import Failed
@@ -85,6 +86,8 @@ def _with_outcome(check: Check, outcome: Outcome, folder_name: str, files: Files
         folder = add_files(f"repro/{folder_name}-{number}", reproducer) if reproducer else None
         culprits.append(dataclasses.replace(culprit, reproducer=folder))
     notes = list(check.notes)
+    if any(culprit.proved for culprit in culprits):  # A lower precision would only hide that mistake.
+        notes = [note for note in notes if not note.startswith(LOWER_PRECISION)]
     if outcome.requested_reproducer:
         folder = add_files(f"repro/{folder_name}-chosen", outcome.requested_reproducer)
         notes.append(f"the reproducer that was asked for is in {folder}")

@@ -54,9 +54,8 @@ def from_file(path: Path, options: LoadOptions) -> TorchSource:
 
 def from_torchvision(name: str, options: LoadOptions) -> TorchSource:
     if not importlib.util.find_spec("torchvision"):
-        raise UsageError(
-            f'torchvision:{name} needs torchvision. Run pip install torchvision "torch=={torch.__version__}".'
-        )
+        version = torch.__version__.partition("+")[0]
+        raise UsageError(f"torchvision:{name} needs torchvision. Run pip install torchvision torch=={version}.")
     from .zoo import build_architecture  # torchvision takes a second to import
 
     if options.weights is None:

@@ -28,8 +28,7 @@ class PortLocator(Locator[PortCandidate]):
         try:
             if self.subject.needs_search:
                 self._name_mistakes()
-            if self.options.asks_for_details or not self.outcome.culprits:
-                self._compare_tensors(blames=self.subject.needs_search and not self.outcome.culprits)
+            self._compare_tensors(blames=self.subject.needs_search and not self.outcome.culprits)
         finally:
             self.runner.close()
 
@@ -76,10 +75,10 @@ class PortLocator(Locator[PortCandidate]):
         cutter = self.cutter()
         values = self.runner.trace(cutter, inputs)
         divergence = Divergence(self.runner, cutter, values, OtherModel(outputs, traced, self.candidate.precision))
-        segments = divergence.segments()
+        segments = divergence.segments() if blames or self.options.layers else []
         if blames:
             self._blame(segments, traced, len(divergence.pairs))
-        if blames or self.options.layers:
+        if self.subject.needs_search or self.options.layers:
             self._add_layers(divergence, segments, values)
         dumped = layers.matching_nodes(list(cutter.graph.graph), self.options.dump)
         self.outcome.dumps = layers.dump_files(dumped, values, divergence.theirs)
