@@ -138,6 +138,22 @@ def test_an_assertion_names_the_hint_and_no_reproducer():
     assert "Reproducer" not in str(raised.value)
 
 
+class WrittenOut(nn.Module):
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        x = centred / (centred.square().mean(-1, keepdim=True) + 1e-3).sqrt()
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+def test_a_layer_that_is_written_out_as_a_formula_is_one_layer():
+    source = nn.Sequential(nn.LayerNorm(8, elementwise_affine=False), nn.GELU()).eval()
+    found = {one.port_source: one.hint for one in culprits_of(source, WrittenOut().eval(), torch.randn(4, 8))}
+    assert found == {
+        line_of("1e-3", WrittenOut): "epsilon is 0.001 here, and 1e-05 in the source",
+        line_of("tanh", WrittenOut): "GELU is the tanh approximation here, and the exact form in the source",
+    }
+
+
 class Branching(nn.Module):
     def forward(self, x):
         y = x.tanh()

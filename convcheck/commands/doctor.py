@@ -26,6 +26,7 @@ probe (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(prod
 # Each optional feature, with the distributions that it needs and the command that installs them.
 _EXTRAS = {
     "TensorFlow's models": (("tf2onnx", "keras", "ai-edge-litert"), 'pip install ".[tensorflow]"'),
+    "torchvision's models": (("torchvision",), 'pip install ".[torchvision]"'),
     "remote boards": (("apache-tvm",), "pip install ."),
     "--cluster": (("ray",), 'pip install ".[cluster]"'),
     "tune": (("xgboost-cpu",), 'pip install ".[tune]"'),
@@ -71,6 +72,8 @@ class _Trial:
     def run(self, spec: str) -> None:
         backend = make_backend(parse_spec(spec))
         backend.require()
+        if backend.source_form is not None:  # It takes no graph.
+            return
         x = np.array([[1, -2], [3, 4]], np.float32)
         graph = finish(ir.from_onnx_text(_TINY_GRAPH), lambda _: Origin())
         outputs = build(backend, graph, {"x": x.shape}).run({"x": x})

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,8 @@ class Layout:
     split: Shape
     order: Shape
     shape: Shape
+    start: Shape = ()
+    """The tensor's own shape, if that is not `split`."""
 
     def __call__(self, array: Array) -> Array:
         return array.reshape(self.split).transpose(self.order).reshape(self.shape)
@@ -41,8 +43,14 @@ class Layout:
     def unlikeliness(self) -> int:
         """Rank it: moving axes is the likeliest, then merging them, then splitting them, and then anything else."""
         moved = (self.split[axis] for axis in self.order)
-        before, after = (set(itertools.accumulate(sizes, operator.mul)) - {1} for sizes in (moved, self.shape))
+        before, after = _boundaries(moved), _boundaries(self.shape)
+        if self.start:
+            before, after = _boundaries(self.start), _boundaries(self.split)
         return [before == after, before > after, before < after, True].index(True)
+
+
+def _boundaries(sizes: Iterable[int]) -> set[int]:
+    return set(itertools.accumulate(sizes, operator.mul)) - {1}
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -58,7 +66,7 @@ def layouts_between(start: Shape, end: Shape) -> Iterator[Layout]:
         yield Layout(first, order, end)
     if sorted(first) != sorted(last):
         for order in _orders(len(last)):
-            yield Layout(tuple(last[axis] for axis in np.argsort(order)), order, end)
+            yield Layout(tuple(last[axis] for axis in np.argsort(order)), order, end, first)
 
 
 def usual_layouts(shape: Shape) -> list[Layout]:

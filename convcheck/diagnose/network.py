@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from convcheck import registry
 from convcheck.diagnose import operators
+from convcheck.diagnose.formulas import inside_formulas
 from convcheck.diagnose.operators import VIEWS
 from convcheck.evaluators import evaluate_constants
 from convcheck.graph.cut import cut, is_tensor, with_sequence_producers
@@ -46,6 +47,7 @@ class Network:
         self.signals = self._find_signals()
         """The values that the data flows through. Masks, indices and weights are not among them."""
         self._biased = {node for node in top if self._adds_bias(node)}
+        self._inside_formulas = inside_formulas(list(top), self.signals)
         self.stops = {value: None for node in top for value in node.outputs if self._is_stop(value)}
         self.taps = self._add_taps()
         """Each tap, with the stop of the layer that reads it."""
@@ -140,6 +142,8 @@ class Network:
         if value in self.sinks:
             return True
         if value not in self.signals or not _is_float(value) or node.op_type in VIEWS or not is_used(value):
+            return False
+        if value in self._inside_formulas:
             return False
         readers = list(self._readers(value))
         return not (self._is_split(node, readers) or all(self._continues(node, reader) for reader in readers))

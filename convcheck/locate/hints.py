@@ -29,6 +29,7 @@ from convcheck.workers.worker import Timeout
 _T = TypeVar("_T")
 
 _OTHER_SAMPLES = 8
+_PLACES_NAMED = 3
 _TOLERANCES_AT_THE_ENDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 _PROOFS = {
     "port": "Proved: with that changed in the port's graph, it gave the source's values",
@@ -129,7 +130,7 @@ class MistakeFinder:
 def culprit_from(mistake: Mistake) -> Culprit:
     first = mistake.places[0] if mistake.places else Origin()
     places = tuple(dict.fromkeys(place.place for place in mistake.places if place.place))
-    subject = listing(places, 4, separator="; ")
+    subject = listing(places, _PLACES_NAMED, separator="; ")
     if len(places) > 1:
         subject = f"{counted(len(places), 'layer')} ({subject})"
     elif mistake.places and mistake.origin.module:

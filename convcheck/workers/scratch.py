@@ -16,7 +16,7 @@ _LOCK = "run.lock"
 
 def require_supported_system() -> None:
     if sys.platform == "win32":
-        raise UsageError("convcheck runs on Linux and macOS, and not on Windows itself. Run it under WSL.")
+        raise UsageError("convcheck does not run on Windows itself. Run it under WSL, or on Linux.")
 
 
 @contextlib.contextmanager
