@@ -124,6 +124,8 @@ class Description:
     """The required inputs that are Python numbers, and not tensors. No values are guessed for them."""
     profiles: tuple[Mapping[str, ShapeRange], ...] = ()
     """Ranges for its dynamic inputs, by name. If it has any, a sample must be within all the ranges of one profile."""
+    takes_settings: bool = False
+    """Whether it is called with any of the load option `arguments` that is no input, such as a string."""
 
 
 @dataclass(frozen=True)

@@ -64,3 +64,10 @@ def test_a_callable_gets_torch_tensors_only_if_it_needs_them():
 
     assert convcheck.compare(layer, A, against=[on_arrays, lambda x: layer(x)]).passed
     assert set(seen) == {np.ndarray}
+
+
+def test_strings_may_vary_only_if_the_model_does_not_take_them():
+    named = [{"input": A, "file": "a.png"}, {"input": B, "file": "b.png"}]
+    assert convcheck.compare(nn.Tanh(), named, against=lambda x: np.tanh(x), atol=1e-6).passed
+    with pytest.raises(convcheck.UsageError, match="other strings"):
+        convcheck.compare(TakesSettings(), [(A, "hard"), (B, "soft")], against=lambda x: x.clip(0), atol=1e-6)

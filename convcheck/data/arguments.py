@@ -68,6 +68,10 @@ class Call:
     arguments: Mapping[str, Argument]
     """By their names as inputs. Each path starts with a parameter."""
 
+    @property
+    def takes_settings(self) -> bool:
+        return not all(argument.is_input for argument in self.arguments.values())
+
     def bind(self, tensors: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values: dict[str | int, Any] = {}
         for name, argument in self.arguments.items():
@@ -132,8 +136,8 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _stacks(items: Sequence[Any]) -> bool:
-    """Tell whether a sequence is one array: numbers, or arrays of one shape."""
-    if any(isinstance(item, Mapping) or is_setting(item) for item in items):
+    """Tell whether a sequence is one array: numbers, strings, or arrays of one shape."""
+    if any(isinstance(item, Mapping) or item is None for item in items):
         return False
     return len({tuple(item.shape) for item in items if is_array(item)}) <= 1
 

@@ -1,5 +1,6 @@
 """Turning the `data` argument, in any of its forms, into a dataset."""
 
+import functools
 import itertools
 import os
 import re
@@ -48,6 +49,8 @@ class Target:
     batching: Batching
     likely_input: Callable[[], TensorSpec]
     """Returns the model's first input with a shape. If the model declares none, this searches for one that runs."""
+    takes_settings: bool = False
+    """Whether the model gets strings or Nones from the first sample."""
 
 
 Reader = Callable[[Target], Dataset]
@@ -65,21 +68,23 @@ def reader_of(data: Data) -> tuple[Reader, tuple[Argument, ...]]:
         if not is_array(given) and not isinstance(given, Iterable):
             kind = type(given).__name__
             raise UsageError(f"data cannot be a {kind}. Give a path, arrays, or an iterable of samples.")
-        return _reader_of_items(given, "data")
+        return _reader_of_items(lambda: given, "data")
     label = os.fspath(given)
     if function := split_reference(label):
         _reject_unused_options(data)
         require_readable(function[0], "data")
-        return _reader_of_items(_call_data_function(*function), label)
+        return _reader_of_items(functools.partial(_call_data_function, *function), label)
     path = Path(given)
     if path.is_file() and path.suffix.lower() in _TORCH_SUFFIXES:
         _reject_unused_options(data)
         require_readable(path, "data")
-        return _reader_of_items(registry.role("torch-data").read_tensors(path), label, is_file=True)
+        return _reader_of_items(functools.partial(registry.role("torch-data").read_tensors, path), label, is_file=True)
     return _reader_of_path(path, data), arguments_named(array_files.names_in(path))
 
 
-def _reader_of_items(data: Any, label: str, is_file: bool = False) -> tuple[Reader, tuple[Argument, ...]]:
+def _reader_of_items(get: Callable[[], Any], label: str, is_file: bool = False) -> tuple[Reader, tuple[Argument, ...]]:
+    """Look at the first sample. The first reading goes on from there, and any later one calls `get` again."""
+    data = get()
     if _is_one_sample(data):
         arguments = arguments_in([data], is_all=True)
     elif isinstance(data, list | tuple):
@@ -91,7 +96,8 @@ def _reader_of_items(data: Any, label: str, is_file: bool = False) -> tuple[Read
         data = itertools.chain(first, rest)
     else:
         raise UsageError(f"data {label} holds a {type(data).__name__}. Give tensors.")
-    return lambda target: _from_items(data, label, target, is_file), arguments
+    unread = [data]
+    return lambda target: _from_items(unread.pop() if unread else get(), label, target, is_file), arguments
 
 
 def _reject_unused_options(data: Data, is_images: bool = False) -> None:
@@ -213,7 +219,7 @@ def _from_items(data: Any, label: str, target: Target, is_file: bool) -> Dataset
         for number, item in enumerate(data):
             where = f"{label}[{number}]"
             own = {path: value for path, value in leaves_of(item) if is_setting(value)}
-            if settings is not None and own != settings:
+            if target.takes_settings and settings not in (None, own):
                 raise UsageError(f"{where} has other strings or Nones than the first sample. Compare each kind alone.")
             settings = own
             yield from Batches(_to_table(item, where), where, fitter, batching)

@@ -33,8 +33,8 @@ def frozen_branch(paths: Paths, failing: Tensors, others: Iterable[Tensors]) -> 
         if paths.in_port(inputs) != paths.in_port(failing):
             return None
         hint = (
-            f"the port keeps one path through the test at {test}, as a trace does: it is right where that test goes "
-            "the other way. Script the model, or write the test with torch.cond or torch.where"
+            f"the port is right where the test at {test} goes the other way, so it seems to keep one path through it, "
+            "as a trace does. Script the model, or write the test with torch.cond or torch.where"
         )
         return Mistake(hint, "", (), origin=Origin(source=test))
     return None

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from convcheck import registry
-from convcheck.diagnose.explaining import Explainer, unreached_differences
+from convcheck.diagnose.causes.explaining import Explainer, unreached_differences
 from convcheck.diagnose.gaps import Bridge, GapSearch
 from convcheck.diagnose.layouts import distance
 from convcheck.diagnose.mistakes import Mistake, by_cause

@@ -7,7 +7,7 @@ those values, and running the layers after it.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,17 +15,17 @@ import numpy as np
 
 from convcheck.diagnose import operators
 from convcheck.diagnose.activations import activation_of
+from convcheck.diagnose.frontier import Open, only_scales, open_stops
 from convcheck.diagnose.layouts import layouts_between, norm_of, sketch_of, usual_layouts
-from convcheck.diagnose.network import Network
+from convcheck.diagnose.network import producer_of
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
 from convcheck.diagnose.weights import WeightIndex
-from convcheck.graph.model import Node, Value, reads, spec_of
+from convcheck.graph.model import Value, spec_of
 
 Kind = Literal["different", "extra", "missing", "rewired"]
 
 # Costs are counted in layers. The cheapest gap wins, after a further cost for weak evidence.
-_SCALING = 0.25
 _OTHER_FAMILY = 0.25
 _PER_UNPAIRED_LAYER = 1.5
 _REWIRED = 1.75
@@ -61,28 +61,13 @@ class Bridge:
     cost: float
 
 
-@dataclass(frozen=True)
-class _Open:
-    """A stop that is not matched, and leads to none that is."""
-
-    stop: Value
-    layers: frozenset[Value]
-    """The open stops that it takes to compute it, with itself."""
-    roots: frozenset[Value]
-    """The source's stops that those start from."""
-
-    @property
-    def cost(self) -> float:
-        return sum(_SCALING if _only_scales(stop) else 1.0 for stop in self.layers)
-
-
 class GapSearch:
     """One search, from where `walk` stands. It tries gaps of up to `max_layers` layers on each side."""
 
     def __init__(self, walk: Walk, weights: WeightIndex, max_layers: float) -> None:
         self._walk = walk
         self._weights = weights
-        self._port, self._source = _open_stops(walk, max_layers)
+        self._port, self._source = open_stops(walk, max_layers)
         self._port_regions: dict[Value, Region] = {}
         self._source_regions: dict[Value, Region] = {}
 
@@ -110,7 +95,7 @@ class GapSearch:
             if theirs.stop not in walk.port.sinks and self._may_stand_alone(self._port_region(theirs.stop)):
                 yield from (Gap("extra", theirs.stop, root, _cost_alone(theirs)) for root in _in_order(theirs.roots))
         next_operands = _in_order(frozenset().union(*(ours.roots for ours in self._source if len(ours.layers) == 1)))
-        taps = [tap for tap, stop in walk.port.taps.items() if _producer(stop) not in walk.port_done]
+        taps = [tap for tap, stop in walk.port.taps.items() if producer_of(stop) not in walk.port_done]
         classes = {tap: held for tap in taps if (held := walk.class_of(tap)) is not None and tap not in walk.matches}
         for stop, readers in Counter(map(walk.port.behind_views, classes)).items():
             if readers > 1:  # A normalization that is written out reads its operand in several layers.
@@ -133,13 +118,13 @@ class GapSearch:
         """Tell whether the other model may lack these layers."""
         return region.family != "matrix product" and not self._belongs_elsewhere(region)
 
-    def _are_siblings(self, held: Value, ours: _Open) -> bool:
+    def _are_siblings(self, held: Value, ours: Open) -> bool:
         """Tell whether two layers with weights read the same tensor, as a query and a key do."""
         if held.producer() is None or not self._source_region(ours.stop).weights:
             return False
         return self._source_region(held).roots.keys() == self._source_region(ours.stop).roots.keys()
 
-    def _cost_of_pair(self, theirs: _Open, ours: _Open) -> float:
+    def _cost_of_pair(self, theirs: Open, ours: Open) -> float:
         walk = self._walk
         if theirs.stop in walk.port.sinks or ours.stop in walk.source.network.sinks:
             is_its_output = theirs.stop in walk.port.sinks and walk.sink_for(theirs.stop) is ours.stop
@@ -191,7 +176,7 @@ class GapSearch:
         port, source = self._port_region(gap.end), self._source_region(gap.target)
         if port.family != source.family or max(map(_count_layers, (port, source))) > 1:
             return math.inf
-        if port.family == "activation" and _only_scales(gap.end):  # A right port may scale in another place.
+        if port.family == "activation" and only_scales(gap.end):  # A right port may scale in another place.
             return math.inf
         return _NEXT_HAS_THE_WEIGHTS if self._weights.shared(port, source) else _UNCONFIRMED
 
@@ -199,7 +184,7 @@ class GapSearch:
         """Rate a gap after which the next layer has a mistake of its own."""
         fed = trial.reached[gap.target]
         evidence = math.inf
-        for theirs, ours in itertools.product(*_open_stops(trial, 1)):
+        for theirs, ours in itertools.product(*open_stops(trial, 1)):
             if fed not in theirs.roots or theirs.roots != ours.roots:
                 continue
             port, source = trial.port_region(theirs.stop), trial.source_region(ours.stop)
@@ -262,48 +247,8 @@ class GapSearch:
         return self._source_regions[stop]
 
 
-def _open_stops(walk: Walk, max_layers: float) -> tuple[list[_Open], list[_Open]]:
-    classes = {value: walk.reached[match.stop] for value, match in walk.matches.items()}
-    source = walk.source.network
-    reached = {value: first for value, first in walk.reached.items() if value in source.signals}
-    return (
-        _open_stops_of(walk.port, classes, walk.port_done, max_layers),
-        _open_stops_of(source, reached, walk.source_done, max_layers),
-    )
-
-
-def _open_stops_of(network: Network, classes: Mapping[Value, Value], done: set[Node], max_layers: float) -> list[_Open]:
-    nothing: frozenset[Value] = frozenset()
-    before = {value: (nothing, frozenset([first])) for value, first in classes.items()}
-    too_far: set[Value] = set()
-    found = []
-    for node in network.nodes:
-        operands = reads(node)
-        if not too_far.isdisjoint(operands):
-            too_far.update(value for value in node.outputs if value not in classes)
-            continue
-        layers = nothing.union(*(before[value][0] for value in operands if value in before))
-        roots = nothing.union(*(before[value][1] for value in operands if value in before))
-        for value in node.outputs:
-            if value in classes:
-                continue
-            is_open = value in network.stops and node not in done
-            before[value] = (layers | {value} if is_open else layers, roots)
-            if len(before[value][0]) > max_layers:
-                too_far.add(value)
-            elif is_open:
-                found.append(_Open(value, *before[value]))
-    return found
-
-
-def _cost_alone(side: _Open) -> float:
+def _cost_alone(side: Open) -> float:
     return _PER_UNPAIRED_LAYER * max(side.cost, 1.0)
-
-
-def _only_scales(stop: Value) -> bool:
-    node = _producer(stop)
-    operands = (value.producer() for value in reads(node))
-    return operators.is_scaling(node) and not any(other and other.op_type in operators.PRODUCTS for other in operands)
 
 
 def _count_layers(region: Region) -> int:
@@ -337,9 +282,3 @@ def _in_order(values: frozenset[Value]) -> list[Value]:
 def _size(value: Value) -> int | None:
     shape = spec_of(value).fixed_shape
     return None if shape is None else math.prod(shape)
-
-
-def _producer(value: Value) -> Node:
-    node = value.producer()
-    assert node is not None
-    return node

@@ -112,9 +112,9 @@ class Network:
             axis, source_axis = (axis % len(order) for axis in outlet.channel_move)
             order.insert(source_axis, order.pop(axis))
             value = _copy_of(value, f"{name}/layout", "Transpose", perm=order)
-            top.append(_producer(value))
+            top.append(producer_of(value))
         sink = _copy_of(value, f"{name}/sink")
-        top.append(_producer(sink))
+        top.append(producer_of(sink))
         return sink
 
     def _find_signals(self) -> set[Value]:
@@ -138,7 +138,7 @@ class Network:
         return operators.is_vector(constants[0]) or _is_same_call(product, node)
 
     def _is_stop(self, value: Value) -> bool:
-        node = _producer(value)
+        node = producer_of(value)
         if value in self.sinks:
             return True
         if value not in self.signals or not _is_float(value) or node.op_type in VIEWS or not is_used(value):
@@ -190,7 +190,7 @@ class Network:
                     key = (value, layer_of[node])
                     if key not in taps:
                         taps[key] = _copy_of(value, f"{node.name}/tap{len(taps)}")
-                        node.prepend(_producer(taps[key]))
+                        node.prepend(producer_of(taps[key]))
                         self.signals.add(taps[key])
                     _redirect(node, value, taps[key])
         return {tap: stop for (_, stop), tap in taps.items()}
@@ -208,7 +208,7 @@ def _is_float(value: Value) -> bool:
     return is_tensor(value) and (value.dtype is None or value.dtype.is_floating_point())
 
 
-def _producer(value: Value) -> Node:
+def producer_of(value: Value) -> Node:
     node = value.producer()
     assert node is not None
     return node

@@ -22,7 +22,6 @@ from convcheck.judge.rules import Rules
 from convcheck.locate.runner import SubgraphRunner
 from convcheck.results import Culprit
 from convcheck.sources.opening import OpenModel
-from convcheck.sources.translations import Translation
 from convcheck.tensors import Tensors
 from convcheck.workers.worker import Timeout
 
@@ -50,8 +49,6 @@ class MistakeFinder:
         self._inputs = inputs
         self._runner = runner
         self._port, self._pairing = candidate.running(model.pool, inputs)
-        self.source_graph: Translation | None = None
-        """The graph that the mistakes' nodes are in."""
 
     def frozen_branch(self) -> Mistake | None:
         port_graph = self._candidate.translation(self._model, self._inputs)
@@ -74,7 +71,7 @@ class MistakeFinder:
             return Diagnosis()
         worker = model.pool.spawn("diagnosis", Diagnoser)
         try:
-            ours = self.source_graph = model.translations.by_layers(self._inputs, self._runner.new_path(".onnx"))
+            ours = model.translations.by_layers(self._inputs, self._runner.new_path(".onnx"))
             theirs = self._candidate.own_translations(model).by_layers(fed, self._runner.new_path(".onnx"))
             if (
                 ours is None

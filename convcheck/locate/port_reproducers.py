@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 
 from convcheck.codegen.spelling import literal, remark
-from convcheck.graph import storage
-from convcheck.graph.model import Graph
 from convcheck.locate.outcome import Files
 from convcheck.locate.reproducers import npz_bytes
 from convcheck.results import Culprit
@@ -72,16 +70,16 @@ if __name__ == "__main__":
 
 
 def of_port(
-    culprit: Culprit, source: ModelRef, graph: Graph | None, port: ModelRef, inputs: Tensors, options: dict[str, object]
+    culprit: Culprit, source: ModelRef, graph: bytes | None, port: ModelRef, inputs: Tensors, options: dict[str, object]
 ) -> Files:
-    """Write a reproducer. A live source is stored as its `graph`, and without one there is no reproducer."""
+    """Write a reproducer. A live source is stored as its serialized `graph`, and without one there is no reproducer."""
     files = {"inputs.npz": npz_bytes(inputs)}
     if not source.is_live:
         source_text = literal(_absolute(source))
         options = options | _load_options(source)
     elif graph is not None:
         source_text = 'HERE / "source.onnx"'
-        files["source.onnx"] = storage.to_proto(graph).SerializeToString()
+        files["source.onnx"] = graph
     else:
         return {}
     script = _SCRIPT.format(

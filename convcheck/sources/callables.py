@@ -30,7 +30,8 @@ class CallableSource(Source):
 
     def describe(self) -> Description:
         if self._call is not None:
-            return Description("callable", "callable", self._call.inputs, positional=True)
+            call = self._call
+            return Description("callable", "callable", call.inputs, positional=True, takes_settings=call.takes_settings)
         inputs: list[TensorSpec] = []
         for parameter in self._parameters:
             if parameter.kind == parameter.VAR_POSITIONAL:
@@ -52,19 +53,26 @@ class CallableSource(Source):
 
     def _result(self, inputs: Tensors) -> object:
         """Call it on arrays. If it has never taken those, and the data were torch tensors, call it on such."""
-        if not self._needs_torch:
+        if self._needs_torch:
+            return self._call_on_tensors(inputs)
+        try:
+            result = self._call_on({name: array.copy("A") for name, array in inputs.items()})
+        except Exception as on_arrays:
+            if not self._may_need_torch:
+                raise
             try:
-                result = self._call_on({name: array.copy("A") for name, array in inputs.items()})
+                result = self._call_on_tensors(inputs)
             except Exception:
-                if not self._may_need_torch:
+                if isinstance(on_arrays, TypeError | AttributeError):  # The arrays' own error says nothing then.
                     raise
-            else:
-                self._may_need_torch = False
-                return result
-        as_tensor = registry.role("torch-data").as_tensor
-        result = self._call_on({name: as_tensor(array) for name, array in inputs.items()})
-        self._needs_torch = True
+                raise on_arrays from None
+            self._needs_torch = True
+        self._may_need_torch = False
         return result
+
+    def _call_on_tensors(self, inputs: Tensors) -> object:
+        as_tensor = registry.role("torch-data").as_tensor
+        return self._call_on({name: as_tensor(array) for name, array in inputs.items()})
 
     def _call_on(self, values: dict[str, Any]) -> object:
         if self._call is not None:

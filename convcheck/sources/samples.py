@@ -72,7 +72,8 @@ def _read(reader: Reader, options: SampleOptions, inputs: Specs, source: SourceC
 
     def read(default_batch_size: int | None) -> tuple[Sample, Dataset]:
         fitter = Fitter(inputs, source.description.float_dtype, {})
-        dataset = reader(Target(fitter, Batching(options.batch_size, default_batch_size), likely_input))
+        batching = Batching(options.batch_size, default_batch_size)
+        dataset = reader(Target(fitter, batching, likely_input, source.description.takes_settings))
         return peek(dataclasses.replace(limited(dataset, options.samples), is_ours=options.is_in_files))
 
     batch_size = _default_batch_size(source.description, inputs)

@@ -13,7 +13,7 @@ from convcheck.graph.model import Graph, input_specs, notes_of
 from convcheck.graph.symbolic.limits import SizeLimits, valid_sizes_of
 from convcheck.plugins import ShapeRange
 from convcheck.sources.client import SourceClient
-from convcheck.tensors import Tensors, shapes_of, specs_of
+from convcheck.tensors import Tensors, digest_of_tensors, shapes_of, specs_of
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Translations:
         self._source = source
         self._scratch = scratch
         self._translations: list[Translation] = []
+        self._by_layers: dict[bytes, Translation | None] = {}
         self._exports: dict[object, Path] = {}
         self._failures: dict[object, Unsupported] = {}
 
@@ -88,15 +89,21 @@ class Translations:
 
     def by_layers(self, inputs: Tensors, path: Path) -> Translation | None:
         """Get the graph that a diagnosis of these inputs reads. It is written to `path` if it is a new one."""
-        try:
-            if not self._source.translate_by_layers(inputs, path):
-                usual = self.graph_for(inputs)
-                if not notes_of(usual.graph):
-                    return usual
-                self._source.translate(inputs, path)  # A trace holds only for the sample that it was made on.
-        except CheckStopped:
-            self._source.restart_if_dead()
-            return None
+        key = digest_of_tensors(inputs)
+        if key not in self._by_layers:
+            try:
+                self._by_layers[key] = self._translate_by_layers(inputs, path)
+            except CheckStopped:
+                self._source.restart_if_dead()
+                self._by_layers[key] = None
+        return self._by_layers[key]
+
+    def _translate_by_layers(self, inputs: Tensors, path: Path) -> Translation:
+        if not self._source.translate_by_layers(inputs, path):
+            usual = self.graph_for(inputs)
+            if not notes_of(usual.graph):
+                return usual
+            self._source.translate(inputs, path)  # A trace holds only for the sample that it was made on.
         return Translation(path, storage.load(path))
 
     def export_for(self, form: str, inputs: Tensors) -> Path:

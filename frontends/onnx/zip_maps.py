@@ -13,7 +13,7 @@ def remove_zip_maps(model: onnx.ModelProto) -> bool:
     nodes = [node for node in graph.node if node.op_type == "ZipMap"]
     maps = {node.output[0] for node in nodes}
     for node in nodes:
-        classes = next((helper.get_attribute_value(one) for one in node.attribute if "classlabels" in one.name), [])
+        classes = [label for attribute in node.attribute for label in (*attribute.ints, *attribute.strings)]
         order = f"{node.output[0]}/order"
         graph.initializer.append(onnx.numpy_helper.from_array(np.argsort(classes), order))
         node.CopyFrom(helper.make_node("Gather", [node.input[0], order], node.output, node.name, axis=-1))

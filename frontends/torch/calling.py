@@ -34,6 +34,7 @@ class CallingConvention:
     example: Tensors | None = None
     numbers: tuple[str, ...] = ()
     """The required inputs that `forward` declares as Python numbers."""
+    takes_settings: bool = False
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
@@ -54,7 +55,9 @@ def of_module(module: nn.Module, example: object, arguments: Sequence[Argument] 
         return _from_example(signature, example)
     layers = [] if isinstance(module, torch.jit.ScriptModule) else [module, *module.children()]
     call = call_for(signature, arguments, mentions([layer.forward for layer in layers]))
-    return _from_signature(signature) if call is None else CallingConvention(call.inputs, call.bind)
+    if call is None:
+        return _from_signature(signature)
+    return CallingConvention(call.inputs, call.bind, takes_settings=call.takes_settings)
 
 
 def _forward_signature(module: nn.Module) -> inspect.Signature:

@@ -82,6 +82,7 @@ class TorchSource(Source):
             can_share_draws=True,
             was_training=self.was_training,
             numbers=self.convention.numbers,
+            takes_settings=self.convention.takes_settings,
         )
 
     def fingerprint(self) -> str:

@@ -1,11 +1,14 @@
 """Locating the mistakes of a user's port."""
 
 import dataclasses
+import functools
 
 from convcheck.build.backends import GRAPH_SPEC
 from convcheck.build.client import BuilderClient
 from convcheck.engine.ports import PortCandidate
 from convcheck.errors import counted
+from convcheck.graph import storage
+from convcheck.graph.model import weight_bytes
 from convcheck.locate import layers, port_reproducers
 from convcheck.locate.divergence import Divergence, OtherModel, Segment
 from convcheck.locate.hints import MistakeFinder, culprit_from
@@ -15,7 +18,6 @@ from convcheck.locate.parts import Values
 from convcheck.locate.runner import OutOfTime
 from convcheck.results import Culprit
 from convcheck.sources.loaded import Intermediates
-from convcheck.sources.translations import Translation
 
 
 class PortLocator(Locator[PortCandidate]):
@@ -39,27 +41,33 @@ class PortLocator(Locator[PortCandidate]):
             return
         diagnosis = finder.in_its_graph()
         for mistake in diagnosis.mistakes:
-            self._add(culprit_from(mistake), finder.source_graph)
+            self._add(culprit_from(mistake))
         if not diagnosis.is_complete:
             raise OutOfTime
         for mistake in () if diagnosis.mistakes else finder.at_its_ends():
             self._add(culprit_from(mistake))
 
-    def _add(self, culprit: Culprit, source_graph: Translation | None = None) -> None:
+    @functools.cached_property
+    def _serialized_source(self) -> bytes | None:
+        """The graph that stands for a live source in a reproducer."""
+        if not self.model.source.model.is_live:
+            return None
+        translation = self.model.translations.by_layers(self.subject.sample.inputs, self.runner.new_path(".onnx"))
+        if translation is None or weight_bytes(translation.graph) > storage.LARGEST_MESSAGE:
+            return None
+        return bytes(storage.to_proto(translation.graph).SerializeToString())
+
+    def _add(self, culprit: Culprit) -> None:
         inputs = self.subject.sample.inputs
-        source = self.model.source.model
-        if source.is_live:
-            source_graph = source_graph or self.model.translations.try_graph_for(inputs)
         port, _ = self.candidate.running(self.model.pool, inputs)
         options = self.rules.as_arguments()
         if self.model.name_map:
             options["map"] = dict(self.model.name_map)
         if self.candidate.precision != "fp32":
             options["precision"] = self.candidate.precision
-        graph = None if source_graph is None else source_graph.graph
-        self.outcome.culprits.append(
-            (culprit, port_reproducers.of_port(culprit, source, graph, port.model, inputs, options))
-        )
+        source = self.model.source.model
+        files = port_reproducers.of_port(culprit, source, self._serialized_source, port.model, inputs, options)
+        self.outcome.culprits.append((culprit, files))
 
     def _compare_tensors(self, blames: bool) -> None:
         inputs = self.subject.sample.inputs

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from convcheck.diagnose import operators
+from convcheck.diagnose.causes.windows import window_differences, window_of
 from convcheck.diagnose.differences import Difference, here_and_there
 from convcheck.diagnose.region import Edit, Region
-from convcheck.diagnose.windows import window_differences, window_of
 from convcheck.graph.model import Node, attribute, constant, reads, schema_of, spec_of
 
 _USUAL_EPSILONS = (1e-5, 1e-3, 1e-6, 1e-12, 1e-4, 1e-8, 1e-7, 1.001e-5, 2e-5, 1e-2, 0.0)

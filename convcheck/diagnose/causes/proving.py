@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from convcheck.diagnose.causes.loading import weight_differences, weight_guesses
+from convcheck.diagnose.causes.order import order_differences, order_guesses
+from convcheck.diagnose.causes.settings import setting_differences, setting_guesses
 from convcheck.diagnose.differences import Difference
 from convcheck.diagnose.layouts import distance, find_layout
-from convcheck.diagnose.loading import weight_differences, weight_guesses
-from convcheck.diagnose.order import order_differences, order_guesses
 from convcheck.diagnose.region import Region
-from convcheck.diagnose.settings import setting_differences, setting_guesses
 from convcheck.diagnose.walk import Match, Walk
 from convcheck.diagnose.weights import WeightIndex
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from convcheck.diagnose import operators
 from convcheck.diagnose.activations import activation_of
+from convcheck.diagnose.causes.loading import label_of
+from convcheck.diagnose.causes.proving import prove, stated_differences
+from convcheck.diagnose.causes.settings import settings_of
 from convcheck.diagnose.differences import Difference, here_and_there
 from convcheck.diagnose.gaps import Bridge
 from convcheck.diagnose.layouts import distance
-from convcheck.diagnose.loading import label_of
 from convcheck.diagnose.mistakes import NEVER_LOADED, Mistake, Proof
-from convcheck.diagnose.proving import prove, stated_differences
 from convcheck.diagnose.region import Region
-from convcheck.diagnose.settings import settings_of
 from convcheck.diagnose.walk import Match, Walk
 from convcheck.diagnose.weights import WeightIndex, slots_of
 from convcheck.errors import listing
@@ -24,8 +24,8 @@ from convcheck.graph.model import Node, Value, name_of, spec_of
 from convcheck.graph.origin import Origin, origin_of
 from convcheck.tensors import Array
 
-_ROUNDING = 64
-"""A difference of up to this many tolerances that nothing explains is taken for the rounding of constants."""
+_ROUNDING = 5e-5
+"""A distance up to this, or up to twice the tolerance, that nothing explains is taken for rounded constants."""
 
 
 class Explainer:
@@ -59,7 +59,7 @@ class Explainer:
             self.match = proof.match or self.match
             return self._from_differences(proof.differences, "port" if proof.match else "source", port, source)
         expected = self._expected(self.match)
-        if got is None or distance(got, expected) <= _ROUNDING * self._walk.tolerance:
+        if got is None or distance(got, expected) <= max(_ROUNDING, 2 * self._walk.tolerance):
             named = self._activations(port, source) if got is not None else None
             return [named] if named else []
         if mistake := self._activations(port, source) or self._swapped(port, source):
@@ -208,9 +208,8 @@ def name_of_layer(region: Region) -> str:
     if region.family == "normalization" and (node := region.only(operators.NORMALIZATIONS - {"InstanceNormalization"})):
         return node.op_type.removesuffix("alization")
     stops = [node for node in region.steps if node.outputs[0] in region.network.stops]
-    if region.family in ("activation", "elementwise operation") or (
-        len(stops) > 1 and region.family != "normalization"
-    ):
+    is_several = len(stops) > 1 and region.family != "normalization"
+    if is_several or region.family in ("activation", "elementwise operation"):
         return listing(dict.fromkeys(types), 6)
     return "log-softmax" if types == ["LogSoftmax"] else region.family
 

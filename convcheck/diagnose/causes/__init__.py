@@ -1,0 +1,1 @@
+"""Why two layers that belong together give different values."""
