@@ -104,7 +104,7 @@ def test_a_label_file_reads_the_same_however_it_was_saved(saved):
     ("text", "words"),
     [
         ("a b.jpg 2\nc.JPEG\nd.png 1\n", "line 2"),
-        ("a b.jpg 2\nc.JPEG 0\nd.png 1\ne.png 1\n", "line 4: 'e.png 1' names no image"),
+        ("a b.jpg 2\nc.JPEG 0\ne.png 1\n", "no label for 1 image: sub/d.png. Its line 3 names no image"),
         ("a b.jpg 2\nc.JPEG 0\nd.png 1\nc.JPEG 1\n", "line 4: c.JPEG has another label on line 2"),
         ("a b.jpg 2\nc.JPEG -1\nd.png 1\n", "line 2: the label '-1'"),
         ("a b.jpg 2\nd.png 1\n", "no label for 1 image: c.JPEG"),

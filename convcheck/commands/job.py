@@ -23,7 +23,7 @@ from convcheck.graph.plan import Plan, read_plan
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.locate.locator import LocateOptions
-from convcheck.plugins import Argument, LoadOptions
+from convcheck.plugins import LoadOptions
 from convcheck.progress import Progress
 from convcheck.results import Report
 from convcheck.sources.identify import identify
@@ -120,9 +120,9 @@ def make_job(model: Any, data: Any, arguments: Shared, allowed: type = Judging) 
     identified = identify(model, load_options)
     config_path = given["config"]
     config = Config() if config_path is None else read_config(Path(config_path))
-    samples, sample_arguments = _sample_options(data, inputs, given, config)
-    load_options = dataclasses.replace(load_options, arguments=sample_arguments or arguments_named(load_options.inputs))
-    identified = dataclasses.replace(identified, options=load_options)
+    samples = _sample_options(data, inputs, given, config)
+    in_samples = (samples.reader.arguments if samples.reader else ()) or arguments_named(load_options.inputs)
+    identified = dataclasses.replace(identified, options=dataclasses.replace(load_options, arguments=in_samples))
     return Job(
         request=ModelRequest(identified, samples, Cache.from_environment(given["cache"])),
         rules=_rules(given, config),
@@ -201,24 +201,18 @@ def _ranges(given: Shared) -> list[tuple[str, Domain]]:
     return [parse_range(text) for text in ranges]
 
 
-def _sample_options(
-    data: Any, inputs: list[TensorSpec], given: Shared, config: Config
-) -> tuple[SampleOptions, tuple[Argument, ...]]:
+def _sample_options(data: Any, inputs: list[TensorSpec], given: Shared, config: Config) -> SampleOptions:
     image_settings = _image_settings(given)
     expected = _path(given["expected"])
     reader = None
-    arguments: tuple[Argument, ...] = ()
     if data is not None:
-        reader, arguments = reader_of(
-            Data(data, override(config.images, image_settings), bool(image_settings), expected)
-        )
+        reader = reader_of(Data(data, override(config.images, image_settings), bool(image_settings), expected))
     elif image_settings or expected:
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
-    options = SampleOptions(
+    return SampleOptions(
         reader, inputs, given["samples"], given["batch_size"], given["seed"], is_in_files, _ranges(given)
     )
-    return options, arguments
 
 
 def _image_settings(given: Shared) -> dict[str, Any]:

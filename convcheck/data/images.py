@@ -35,16 +35,13 @@ def read_images(folder: Path, options: Images, spec: TensorSpec, fitter: Fitter,
     files = list(_list_files(folder))
     names = [name for name in files if _is_image(name)]
     label_file = options.labels or _find_label_file(folder, files)
-    found = read_labels(label_file, names) if label_file else _labels_from_folders(folder, names)
-    labels, classes = found.indices, found.classes
+    labels, classes = read_labels(label_file, names) if label_file else _labels_from_folders(folder, names)
     preprocessing = plan_preprocessing(options, spec)
     skipped = [name for name in files if not _is_image(name) and folder / name != label_file]
 
     fitter.add_note(f"images: {preprocessing}")
     if labels:
         fitter.add_note(f"labels from {label_file or 'the names of the folders'}")
-    if found.absent:
-        fitter.add_note(f"{label_file} also lists {counted(found.absent, 'image')} that the folder does not hold")
     if classes:
         fitter.add_note(f"classes are numbered in this order: {listing(classes)}")
     if skipped:

@@ -4,8 +4,8 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from convcheck.errors import UsageError, counted, listing
 from convcheck.files import read_text, require_readable
@@ -23,13 +23,10 @@ _ABSENT = -1
 """The position of an image that is listed, but not in the folder."""
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(NamedTuple):
     indices: list[int]
     classes: list[str]
     """The classes' names in the order of their indices, if they were given by name."""
-    absent: int = 0
-    """The number of further images that were listed."""
 
 
 def read_labels(path: Path, images: Sequence[str]) -> Labels:
@@ -52,7 +49,7 @@ def read_labels(path: Path, images: Sequence[str]) -> Labels:
         )
     labels = [found[position][0] for position in range(len(images))]
     if all(label.isdecimal() for label in labels):
-        return Labels([int(label) for label in labels], [], len(absent))
+        return Labels([int(label) for label in labels], [])
     has_numbers = any(label.isdecimal() for label in labels)
     for line_number, _, label in rows:
         if not label.isdecimal() and (has_numbers or not label[0].isalpha()):
@@ -63,7 +60,7 @@ def read_labels(path: Path, images: Sequence[str]) -> Labels:
     classes = sorted({label for _, _, label in rows})
     require_distinct(classes, path)
     numbers = {name: number for number, name in enumerate(classes)}
-    return Labels([numbers[label] for label in labels], classes, len(absent))
+    return Labels([numbers[label] for label in labels], classes)
 
 
 def require_distinct(classes: Sequence[str], where: Path) -> None:

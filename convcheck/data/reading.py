@@ -53,15 +53,23 @@ class Target:
     """Whether the model gets strings or Nones from the first sample."""
 
 
-Reader = Callable[[Target], Dataset]
-"""A function that opens the data, once the model's inputs are known."""
+_Open = Callable[[Target], Dataset]
 
 
-def reader_of(data: Data) -> tuple[Reader, tuple[Argument, ...]]:
-    """Detect the form of the data. Return its reader, and what its first sample is made of.
+@dataclass(frozen=True)
+class Reader:
+    """Opens the data when it is called, which is once the model's inputs are known."""
 
-    Raise any error that can be found without the model.
-    """
+    open: _Open
+    arguments: tuple[Argument, ...]
+    """What the first sample is made of."""
+
+    def __call__(self, target: Target) -> Dataset:
+        return self.open(target)
+
+
+def reader_of(data: Data) -> Reader:
+    """Detect the form of the data, and return its reader. Raise any error that can be found without the model."""
     given = data.given
     if not isinstance(given, str | os.PathLike):
         _reject_unused_options(data)
@@ -79,10 +87,10 @@ def reader_of(data: Data) -> tuple[Reader, tuple[Argument, ...]]:
         _reject_unused_options(data)
         require_readable(path, "data")
         return _reader_of_items(functools.partial(registry.role("torch-data").read_tensors, path), label, is_file=True)
-    return _reader_of_path(path, data), arguments_named(array_files.names_in(path))
+    return Reader(_reader_of_path(path, data), arguments_named(array_files.names_in(path)))
 
 
-def _reader_of_items(get: Callable[[], Any], label: str, is_file: bool = False) -> tuple[Reader, tuple[Argument, ...]]:
+def _reader_of_items(get: Callable[[], Any], label: str, is_file: bool = False) -> Reader:
     """Look at the first sample. The first reading goes on from there, and any later one calls `get` again."""
     data = get()
     if _is_one_sample(data):
@@ -97,7 +105,7 @@ def _reader_of_items(get: Callable[[], Any], label: str, is_file: bool = False) 
     else:
         raise UsageError(f"data {label} holds a {type(data).__name__}. Give tensors.")
     unread = [data]
-    return lambda target: _from_items(unread.pop() if unread else get(), label, target, is_file), arguments
+    return Reader(lambda target: _from_items(unread.pop() if unread else get(), label, target, is_file), arguments)
 
 
 def _reject_unused_options(data: Data, is_images: bool = False) -> None:
@@ -107,7 +115,7 @@ def _reject_unused_options(data: Data, is_images: bool = False) -> None:
         raise UsageError("--labels and the options for images need a folder of images as --data. Leave them out.")
 
 
-def _reader_of_path(path: Path, data: Data) -> Reader:
+def _reader_of_path(path: Path, data: Data) -> _Open:
     require_readable(path, "data")
     if reader := _polygraphy_reader(path, data) or _indexed_folder_reader(path, data):
         return reader
@@ -144,7 +152,7 @@ def _is_image_folder(folder: Path, arrays: list[Path], data: Data) -> bool:
     return False
 
 
-def _polygraphy_reader(path: Path, data: Data) -> Reader | None:
+def _polygraphy_reader(path: Path, data: Data) -> _Open | None:
     """Return a reader if `path` is Polygraphy's file of inputs, or a folder that holds one."""
     kind = polygraphy.kind_of(path)
     if kind == "outputs":
@@ -159,7 +167,7 @@ def _polygraphy_reader(path: Path, data: Data) -> Reader | None:
     return lambda target: polygraphy.read_polygraphy(inputs, data.expected or outputs, target.fitter)
 
 
-def _indexed_folder_reader(path: Path, data: Data) -> Reader | None:
+def _indexed_folder_reader(path: Path, data: Data) -> _Open | None:
     """Return a reader if `path` is a recorded dataset or a TVM MSC folder, or the JSON index of one."""
     for name in (recorded.MANIFEST, *msc.INFO_NAMES):
         index = path / name if path.is_dir() else path

@@ -1,1 +1,1 @@
-"""How a module is run: in eval mode, in exact float32, and with shared draws."""
+"""How a module is run and fed: in eval mode, in exact float32, with shared draws, and on torch tensors."""

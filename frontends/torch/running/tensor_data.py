@@ -9,7 +9,7 @@ import torch
 from convcheck.errors import UsageError, brief
 from convcheck.tensors import Array
 
-from .calling import to_tensor
+from ..calling import to_tensor
 
 
 def as_tensor(array: Array) -> torch.Tensor:
