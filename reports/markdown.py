@@ -29,17 +29,15 @@ def render(report: Report) -> str:
     lines += [f"- {_escape(note)}" for note in notes]
     for check in report.checks:
         if check.traceback:
-            lines += ["", f"The traceback of {_escape(check.name)}:", "", *_code_block(check.traceback.splitlines())]
+            lines += _code_block(f"The traceback of {_escape(check.name)}:", check.traceback.splitlines())
     if report.command:
-        lines += ["", *_code_block([report.command])]
+        lines += _code_block("To run it again:", [report.command])
     return "\n".join(lines) + "\n"
 
 
-def _code_block(lines: Sequence[str]) -> list[str]:
-    """Fence text. After a list, an indented block would be a further paragraph of its last item, with live markup."""
-    lines = list(map(printable, lines))
-    fence = "`" * (3 + max(map(len, re.findall("`+", "".join(lines))), default=0))
-    return [f"{fence}text", *lines, fence]
+def _code_block(title: str, lines: Sequence[str]) -> list[str]:
+    """The title ends the list before it. Without one, an indented line would be part of the last item, and markup."""
+    return ["", title, "", *(f"    {printable(line)}" for line in lines)]
 
 
 def _remarks(check: Check) -> list[str]:

@@ -11,6 +11,7 @@ from torch import nn
 
 import convcheck
 from support.graphs import normal
+from support.signatures import parameters_of
 
 
 def layer():
@@ -95,3 +96,9 @@ def test_a_function_with_example_inputs():
     report = convcheck.compare("net.py:build", backends="onnxruntime")
     assert report.passed
     assert report.inputs == ("parts.a:3x2:float32", "parts.b:2:float32", "times:scalar:float32")
+
+
+def test_assert_equivalent_declares_every_keyword_of_compare():
+    functions = (convcheck.compare, convcheck.assert_equivalent)
+    of_compare, of_assertion = ({name for name, _, _ in parameters_of(function)} for function in functions)
+    assert of_compare - {"against"} == of_assertion - {"port"}

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import jsonschema
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 
 import convcheck
@@ -83,6 +84,7 @@ def test_names_stay_text_in_every_format():
     assert "<script" not in page and "javascript:" not in page and "&lt;script&gt;" in page
     assert "<script>" in ElementTree.parse("out/junit.xml").find(".//failure").get("message")
     markdown = [line for line in Path("out/report.md").read_text().splitlines() if not line.startswith("    ")]
+    assert not re.search("<script|<a ", MarkdownIt().render(Path("out/report.md").read_text()))
     assert not re.search(r"<|(?<!\\)\[|@a|://", "\n".join(markdown))
     assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown[4:7]} == {9}
     assert not any("\x1b" in text or "\x00" in text for text in (str(report), page, *markdown))

@@ -98,7 +98,7 @@ class OnnxRuntime(Backend):
         }
 
         def run_profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
-            events = profile(model, self.optimizes, self._whole_provider(), inputs)
+            events = profile(model, self.optimizes, inputs, self._whole_provider())
             return [replace(event, nodes=nchwc_nodes.get(event.nodes[0], event.nodes)) for event in events]
 
         return run_profile

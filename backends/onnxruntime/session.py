@@ -81,7 +81,7 @@ def _with_fallbacks(build: Build, session: ort.InferenceSession, provider: str) 
     return dataclasses.replace(build, notes=notes or (f"every node ran on {provider}",))
 
 
-def profile(model: bytes | str, optimize: bool, provider: str, arrays: Tensors) -> list[Event]:
+def profile(model: bytes | str, optimize: bool, arrays: Tensors, provider: str = CPU) -> list[Event]:
     """Return the kernel events of one run, after a warm-up run.
 
     ONNX Runtime writes a profile only when a session ends profiling, so each call needs a new session.

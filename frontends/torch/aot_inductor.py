@@ -1,11 +1,12 @@
 """A package that AOTInductor has compiled. It can be run, but has no graph."""
 
 import os
+import zipfile
 from pathlib import Path
 
 import torch
 
-from convcheck.errors import Unsupported, UsageError, brief
+from convcheck.errors import Unsupported, UsageError, brief, listing
 from convcheck.graph.model import Graph
 from convcheck.plugins import Description, Source
 from convcheck.tensors import Tensors, TensorSpec, named_leaves, to_array
@@ -17,8 +18,10 @@ from .calling import to_tensor
 class PackageSource(Source):
     def __init__(self, path: Path, trust_code: bool) -> None:
         if not trust_code:
+            with zipfile.ZipFile(path) as archive:
+                libraries = listing(Path(name).name for name in archive.namelist() if name.endswith(".so"))
             raise UsageError(
-                f"{path} is an AOTInductor package, and loading it runs its compiled code. "
+                f"{path} is an AOTInductor package, and loading it runs its compiled code ({libraries}). "
                 "If you trust it, pass --trust-code."
             )
         # Unless it checks them, it reads past an input that has another shape than it was compiled for.

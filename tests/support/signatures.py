@@ -143,6 +143,7 @@ def parameters_of(function):
         if typing.get_origin(parameter.annotation) is typing.Unpack:
             (options,) = typing.get_args(parameter.annotation)
             parameters += [[key, "keyword_only", "optional"] for key in options.__annotations__]
+            parameters.append(["**", kind, "optional"])
         elif parameter.kind == parameter.VAR_POSITIONAL:
             parameters.append(["*", kind, "optional"])
         elif parameter.kind == parameter.VAR_KEYWORD:

@@ -58,6 +58,9 @@ class PortLocator(Locator[PortCandidate]):
         return bytes(storage.to_proto(translation.graph).SerializeToString())
 
     def _add(self, culprit: Culprit) -> None:
+        if self.candidate.is_live and self.candidate.takes_arrays():  # No script could find a closure again.
+            self.outcome.culprits.append((culprit, {}))
+            return
         inputs = self.subject.sample.inputs
         port, _ = self.candidate.running(self.model.pool, inputs)
         options = self.rules.as_arguments()
