@@ -15,7 +15,7 @@ import convcheck
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=1800)
+    parser.add_argument("--first", type=int, default=3600)
     parser.add_argument("--count", type=int, default=36)
     arguments = parser.parse_args()
     totals: dict[str, Counter[str]] = {}

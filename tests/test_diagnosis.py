@@ -38,8 +38,8 @@ def culprits_of(source, port, data):
     return check.culprits
 
 
-# Keras to torch, torch to Keras with a resize, and a GRU's gates before an extra ReLU and a wrong softmax.
-@pytest.mark.parametrize("seed", [36, 45, 53])
+# A flatten from Keras; a resize in Keras; a wrong softmax after an extra ReLU, and after a wrong scale; a missing norm.
+@pytest.mark.parametrize("seed", [36, 45, 53, 1816, 1804])
 def test_one_run_names_every_mistake_of_a_hand_port(seed):
     trial = write_trial(seed, Path())
     culprits = convcheck.compare("source.py:build", against="port.py:build", samples=1).checks[0].culprits

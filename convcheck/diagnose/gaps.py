@@ -28,6 +28,7 @@ Kind = Literal["different", "extra", "missing", "rewired"]
 # Costs are counted in layers. The cheapest gap wins, after a further cost for weak evidence.
 _OTHER_FAMILY = 0.25
 _PER_UNPAIRED_LAYER = 1.5
+_FOR_ALL_READERS = 0.1
 _REWIRED = 1.75
 _UNLIKELY = 3.0
 _NEXT_HAS_THE_WEIGHTS = 0.5
@@ -36,6 +37,8 @@ _UNCONFIRMED = 2.5
 
 _REACH_OF_A_TRIAL = 3
 _LAYOUTS_TRIED = 3
+_SURE_CORRELATION = 0.95
+_LIKELY_CORRELATION = 0.5
 _MAX_TRIALS = 400
 _LONGEST_ACTIVATION = 10
 
@@ -109,10 +112,11 @@ class GapSearch:
 
     def _missing_before(self, operand: Value) -> Iterator[Gap]:
         held = self._walk.class_of(operand)
+        cost = 0.0 if operand in self._walk.port.taps else _FOR_ALL_READERS
         for ours in self._source:
             follows = held in ours.roots and ours.stop not in self._walk.source.network.sinks
             if follows and self._may_stand_alone(self._source_region(ours.stop)):
-                yield Gap("missing", operand, ours.stop, _cost_alone(ours))
+                yield Gap("missing", operand, ours.stop, cost + _cost_alone(ours))
 
     def _may_stand_alone(self, region: Region) -> bool:
         """Tell whether the other model may lack these layers."""
@@ -217,7 +221,10 @@ class GapSearch:
         if current is not None:
             now = np.nan_to_num(sketch_of(current))
             nearest = max(found, key=lambda match: _correlation(sketches[match], now))
-            if _correlation(sketches[nearest], now) > 0.5:
+            correlation = _correlation(sketches[nearest], now)
+            if correlation > _SURE_CORRELATION:  # In another layout, a wrong axis in the next layer could look right.
+                return [nearest]
+            if correlation > _LIKELY_CORRELATION:
                 found.insert(0, found.pop(found.index(nearest)))
         return [*self._as_the_port_arranges(gap), *found][:_LAYOUTS_TRIED]
 
