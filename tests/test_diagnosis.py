@@ -38,8 +38,8 @@ def culprits_of(source, port, data):
     return check.culprits
 
 
-# A flatten from Keras; a resize in Keras; a wrong softmax after an extra ReLU, and after a wrong scale; a missing norm.
-@pytest.mark.parametrize("seed", [36, 45, 53, 1816, 1804])
+# These seeds have a flatten, a resize in Keras, a missing normalization, and mistakes in neighbouring layers.
+@pytest.mark.parametrize("seed", [36, 45, 53, 1816, 1804, 3628])
 def test_one_run_names_every_mistake_of_a_hand_port(seed):
     trial = write_trial(seed, Path())
     culprits = convcheck.compare("source.py:build", against="port.py:build", samples=1).checks[0].culprits
@@ -68,7 +68,8 @@ class Attention(nn.Module):
         self.query, self.key, self.value = (nn.Linear(8, 8) for _ in range(3))
         self.out = source.attention.out_proj
         parts = zip(source.attention.in_proj_weight.chunk(3), source.attention.in_proj_bias.chunk(3), strict=True)
-        layers = (self.query, self.value, self.key) if slip == "swapped" else (self.query, self.key, self.value)
+        orders = {"swapped": (self.query, self.value, self.key), "mirrored": (self.key, self.query, self.value)}
+        layers = orders.get(slip, (self.query, self.key, self.value))
         for layer, (weight, bias) in zip(layers, parts, strict=True):
             layer.weight.data, layer.bias.data = weight.clone(), bias.clone()
 
@@ -99,6 +100,7 @@ class TorchAttention(nn.Module):
     [
         ("heads", "reshape(2, 2, 5, 4)", "in another order"),
         ("swapped", "self.key(x)", "queries, keys and values are swapped"),
+        ("mirrored", "self.query(x)", "queries, keys and values are swapped"),
         ("scale", "query @ key", "the scale is 1.0 here, and 0.5 in the source"),
         ("residual", "self.out((", "residual addition is missing"),
     ],

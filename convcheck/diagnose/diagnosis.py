@@ -77,8 +77,8 @@ class Diagnoser:
         values = Values(ours, scratch, self._check_time)
         if not _graphs_show_the_failure(source, port, _outputs_of(values), port_outputs):
             return
-        walk = Walk(theirs, values, tolerance, self._check_time)
         weights = WeightIndex(theirs, ours, tolerance)
+        walk = Walk(theirs, values, weights, self._check_time)
         while bridge := _next_bridge(walk, weights):
             explainer = Explainer(walk, weights, bridge)
             mistakes += explainer.explain()

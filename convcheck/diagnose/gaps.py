@@ -29,6 +29,7 @@ Kind = Literal["different", "extra", "missing", "rewired"]
 _OTHER_FAMILY = 0.25
 _PER_UNPAIRED_LAYER = 1.5
 _FOR_ALL_READERS = 0.1
+_OTHER_OPERAND = 0.75
 _REWIRED = 1.75
 _UNLIKELY = 3.0
 _NEXT_HAS_THE_WEIGHTS = 0.5
@@ -151,7 +152,8 @@ class GapSearch:
         if port.weights and source.weights and not self._weights.shared(port, source):
             # If just one of the two has its partner further on, a layer is missing or extra.
             cost += _UNLIKELY if self._belongs_elsewhere(port) != self._belongs_elsewhere(source) else 0.1
-            cost += 0.1 * (_outlook(theirs.stop) != _outlook(ours.stop))
+        if port.weights and operators.outlook(theirs.stop) != operators.outlook(ours.stop):
+            cost += _OTHER_OPERAND if operators.are_other_operands(theirs.stop, ours.stop) else 0.1
         return cost
 
     def _belongs_elsewhere(self, region: Region) -> bool:
@@ -222,11 +224,16 @@ class GapSearch:
             now = np.nan_to_num(sketch_of(current))
             nearest = max(found, key=lambda match: _correlation(sketches[match], now))
             correlation = _correlation(sketches[nearest], now)
-            if correlation > _SURE_CORRELATION:  # In another layout, a wrong axis in the next layer could look right.
+            # In another layout, a wrong axis in the next layer could look right.
+            if correlation > _SURE_CORRELATION and not self._has_swapped_operands(gap):
                 return [nearest]
             if correlation > _LIKELY_CORRELATION:
                 found.insert(0, found.pop(found.index(nearest)))
         return [*self._as_the_port_arranges(gap), *found][:_LAYOUTS_TRIED]
+
+    def _has_swapped_operands(self, gap: Gap) -> bool:
+        is_pair = gap.kind == "different"
+        return is_pair and self._walk.has_other_order(self._port_region(gap.end), self._source_region(gap.target))
 
     def _as_the_port_arranges(self, gap: Gap) -> list[Match]:
         """Put the source's values through the port's own reshapes, if they have the shape of those that it reads."""
@@ -264,16 +271,6 @@ def _count_layers(region: Region) -> int:
 
 def _largest_weight(region: Region) -> int:
     return max((_size(weight) or 0 for weight in region.weights), default=0)
-
-
-def _outlook(value: Value) -> list[tuple[str, int]]:
-    """Describe the next products and softmaxes, which tell a query from a key or a value."""
-    outlook: list[tuple[str, int]] = []
-    while len(outlook) < 2 and (use := next(iter(value.uses()), None)):
-        if use.node.op_type in operators.WHOLE_LAYERS:
-            outlook.append(("product" if use.node.op_type in operators.PRODUCTS else use.node.op_type, use.idx))
-        value = use.node.outputs[0]
-    return outlook
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -56,6 +56,22 @@ def is_scaling(node: Node) -> bool:
     return scalar is not None and (node.op_type == "Mul" or (node.op_type, scalar[0]) == ("Div", 1))
 
 
+def outlook(value: Value) -> list[tuple[str, int]]:
+    """Describe the next products and softmaxes, which tell a query from a key or a value."""
+    found: list[tuple[str, int]] = []
+    while len(found) < 2 and (use := next(iter(value.uses()), None)):
+        if use.node.op_type in WHOLE_LAYERS:
+            found.append(("product" if use.node.op_type in PRODUCTS else use.node.op_type, use.idx))
+        value = use.node.outputs[0]
+    return found
+
+
+def are_other_operands(first: Value, second: Value) -> bool:
+    """Tell whether one goes into a product from the left and the other from the right, as a query and a key do."""
+    uses = outlook(first)[:1] + outlook(second)[:1]
+    return sorted(uses) == [("product", 0), ("product", 1)]
+
+
 def as_written(number: float) -> float:
     """Undo a number's rounding to float32, so that it prints as its author wrote it."""
     return float(f"{number:.6g}")

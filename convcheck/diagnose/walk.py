@@ -13,6 +13,7 @@ from convcheck.diagnose import operators
 from convcheck.diagnose.layouts import Layout, distance, find_layout, norm_of
 from convcheck.diagnose.network import Network
 from convcheck.diagnose.region import Region
+from convcheck.diagnose.weights import WeightIndex
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Node, Value, name_of, reads
 from convcheck.sources.tensor_store import TensorStore
@@ -86,9 +87,11 @@ class Values(Mapping[Value, Array]):
 
 
 class Walk:
-    """How far the port has been shown to compute what the source does. `tolerance` is a relative distance."""
+    """How far the port has been shown to compute what the source does."""
 
-    def __init__(self, port: Network, source: Values, tolerance: float, check_time: Callable[[], None]) -> None:
+    def __init__(self, port: Network, source: Values, weights: WeightIndex, check_time: Callable[[], None]) -> None:
+        tolerance = weights.tolerance
+        self._weights = weights
         self.port = port
         self.source = source
         self.tolerance = tolerance
@@ -208,6 +211,7 @@ class Walk:
         else:
             found = self.source.equal_to(array, self.tolerance)
             found = [match for match in found if not self._swaps_operands(stop, match.stop)]
+            found = [match for match in found if not self._copies_a_sibling(stop, match.stop)]
         new = [match.stop for match in found if match.stop not in self.reached]
         if found:
             self._accept(stop, found)
@@ -220,6 +224,10 @@ class Walk:
             return False
         port, source = self.port_region(stop), self.source_region(source_stop)
         return port.family == source.family == "matrix product" and self.has_other_order(port, source)
+
+    def _copies_a_sibling(self, stop: Value, source_stop: Value) -> bool:
+        """A key that was given the query's weights too computes the query, but does not stand for it."""
+        return operators.are_other_operands(stop, source_stop) and self._weights.is_held_twice(self.port_region(stop))
 
     def has_other_order(self, port: Region, source: Region) -> bool:
         """Tell whether two regions read the same tensors, but in another order."""

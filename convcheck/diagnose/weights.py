@@ -141,6 +141,11 @@ class WeightIndex:
         partners = (other for node in region.steps for other in self._partners.get(node, ()))
         return [other for other in partners if self._partners[other] <= set(region.steps)]
 
+    def is_held_twice(self, region: Region) -> bool:
+        """Tell whether another layer of its own model has the region's weights too."""
+        partners = (other for node in region.steps for other in self._partners.get(node, ()))
+        return any(not self._partners[other] <= set(region.steps) for other in partners)
+
     def _are_close(self, first: Array, second: Array) -> bool:
         return max(distance(first[:-1], second[:-1]), distance(first[-1:], second[-1:])) <= self.tolerance
 
