@@ -15,7 +15,7 @@ def remove_zip_maps(model: onnx.ModelProto) -> bool:
     for node in nodes:
         classes = [label for attribute in node.attribute for label in (*attribute.ints, *attribute.strings)]
         order = f"{node.output[0]}/order"
-        graph.initializer.append(onnx.numpy_helper.from_array(np.argsort(classes), order))
+        graph.initializer.append(onnx.numpy_helper.from_array(np.argsort(np.array(classes)), order))
         node.CopyFrom(helper.make_node("Gather", [node.input[0], order], node.output, node.name, axis=-1))
     for node in graph.node:
         if node.op_type == "Identity" and node.input[0] in maps:

@@ -54,6 +54,10 @@ class Explainer:
 
     def _different(self, port: Region, source: Region) -> list[Mistake]:
         got = self._walk.value_of(port.end)
+        # A product of swapped operands holds the right values, so any rearrangement would seem to mend it.
+        is_transposed = got is not None and self._walk.source.find(source.end, got, self._walk.tolerance) is not None
+        if is_transposed and port.family == "matrix product" and (mistake := self._swapped(port, source)):
+            return [mistake]
         stated = stated_differences(self._walk, self._weights, port, source)
         if proof := prove(self._walk, port, source, stated):
             self.match = proof.match or self.match
