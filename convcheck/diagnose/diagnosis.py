@@ -77,10 +77,9 @@ class Diagnoser:
         values = Values(ours, scratch, self._check_time)
         if not _graphs_show_the_failure(source, port, _outputs_of(values), port_outputs):
             return
-        weights = WeightIndex(theirs, ours, tolerance)
-        walk = Walk(theirs, values, weights, self._check_time)
-        while bridge := _next_bridge(walk, weights):
-            explainer = Explainer(walk, weights, bridge)
+        walk = Walk(theirs, values, WeightIndex(theirs, ours, tolerance), self._check_time)
+        while bridge := _next_bridge(walk):
+            explainer = Explainer(walk, bridge)
             mistakes += explainer.explain()
             walk = walk.with_match(bridge.gap.end, explainer.match)
         if mistakes:
@@ -91,12 +90,12 @@ class Diagnoser:
             raise _OutOfTime
 
 
-def _next_bridge(walk: Walk, weights: WeightIndex) -> Bridge | None:
+def _next_bridge(walk: Walk) -> Bridge | None:
     for reach, max_layers, max_cost in (_NEAR, _WIDE, _WHOLE):
         walk.advance(reach)
         if walk.is_finished:
             return None
-        bridge = GapSearch(walk, weights, max_layers).best()
+        bridge = GapSearch(walk, max_layers).best()
         if bridge is not None and bridge.cost <= max_cost:
             return bridge
     return None

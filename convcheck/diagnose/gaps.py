@@ -4,6 +4,7 @@ A gap is a guess that one tensor of the port should hold the values of one of th
 those values, and running the layers after it.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -16,11 +17,10 @@ import numpy as np
 from convcheck.diagnose import operators
 from convcheck.diagnose.activations import activation_of
 from convcheck.diagnose.frontier import Open, only_scales, open_stops
-from convcheck.diagnose.layouts import layouts_between, norm_of, sketch_of, usual_layouts
+from convcheck.diagnose.layouts import distinct_layouts, norm_of, sketch_of, usual_layouts
 from convcheck.diagnose.network import producer_of
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
-from convcheck.diagnose.weights import WeightIndex
 from convcheck.graph.model import Value, spec_of
 
 Kind = Literal["different", "extra", "missing", "rewired"]
@@ -68,12 +68,12 @@ class Bridge:
 class GapSearch:
     """One search, from where `walk` stands. It tries gaps of up to `max_layers` layers on each side."""
 
-    def __init__(self, walk: Walk, weights: WeightIndex, max_layers: float) -> None:
+    def __init__(self, walk: Walk, max_layers: float) -> None:
         self._walk = walk
-        self._weights = weights
+        self._weights = walk.weights
         self._port, self._source = open_stops(walk, max_layers)
-        self._port_regions: dict[Value, Region] = {}
-        self._source_regions: dict[Value, Region] = {}
+        self._port_region = functools.cache(walk.port_region)
+        self._source_region = functools.cache(walk.source_region)
 
     def best(self) -> Bridge | None:
         positions = {value: position for node, position in self._walk.port.positions.items() for value in node.outputs}
@@ -215,11 +215,9 @@ class GapSearch:
             views = [view for view in views if shape is None or arrays[view].ndim == len(shape)]
             found = [Match(gap.target, view, way) for view in views[:1] for way in usual_layouts(arrays[view].shape)]
             return sorted(found, key=lambda match: -sum(map(int.__eq__, match.layout.shape, shape or ())))
-        found = [Match(gap.target, view, way) for view in views for way in layouts_between(arrays[view].shape, shape)]
-        found.sort(key=lambda match: match.layout.unlikeliness)
-        sketches = {match: np.nan_to_num(match.layout.sketch(arrays[match.view])) for match in found}
-        found = list({sketches[match].tobytes(): match for match in reversed(found)}.values())
-        found.sort(key=list(sketches).index)
+        arrangements = distinct_layouts(arrays, shape)
+        sketches = {Match(gap.target, view, way): np.nan_to_num(sketch) for view, way, sketch in arrangements}
+        found = list(sketches)
         if current is not None:
             now = np.nan_to_num(sketch_of(current))
             nearest = max(found, key=lambda match: _correlation(sketches[match], now))
@@ -249,16 +247,6 @@ class GapSearch:
     def _size_in_port(self, value: Value) -> int | None:
         array = self._walk.value_of(value)
         return _size(value) if array is None else array.size
-
-    def _port_region(self, stop: Value) -> Region:
-        if stop not in self._port_regions:
-            self._port_regions[stop] = self._walk.port_region(stop)
-        return self._port_regions[stop]
-
-    def _source_region(self, stop: Value) -> Region:
-        if stop not in self._source_regions:
-            self._source_regions[stop] = self._walk.source_region(stop)
-        return self._source_regions[stop]
 
 
 def _cost_alone(side: Open) -> float:

@@ -4,14 +4,16 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from convcheck.tensors import Array
 
 Shape = tuple[int, ...]
+_Key = TypeVar("_Key")
 
 _MAX_AXES = 6
 _SKETCH_SIZE = 64
@@ -67,6 +69,19 @@ def layouts_between(start: Shape, end: Shape) -> Iterator[Layout]:
     if sorted(first) != sorted(last):
         for order in _orders(len(last)):
             yield Layout(tuple(last[axis] for axis in np.argsort(order)), order, end, first)
+
+
+def distinct_layouts(arrays: Mapping[_Key, Array], shape: Shape) -> list[tuple[_Key, Layout, Array]]:
+    """List each way to bring one of the arrays into `shape` that gives other values, with its sketch.
+
+    The likeliest comes first.
+    """
+    ways = [(key, layout) for key, array in arrays.items() for layout in layouts_between(array.shape, shape)]
+    distinct: dict[bytes, tuple[_Key, Layout, Array]] = {}
+    for key, layout in sorted(ways, key=lambda way: way[1].unlikeliness):
+        sketch = layout.sketch(arrays[key])
+        distinct.setdefault(sketch.tobytes(), (key, layout, sketch))
+    return list(distinct.values())
 
 
 def usual_layouts(shape: Shape) -> list[Layout]:

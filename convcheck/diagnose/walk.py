@@ -90,11 +90,10 @@ class Walk:
     """How far the port has been shown to compute what the source does."""
 
     def __init__(self, port: Network, source: Values, weights: WeightIndex, check_time: Callable[[], None]) -> None:
-        tolerance = weights.tolerance
-        self._weights = weights
         self.port = port
         self.source = source
-        self.tolerance = tolerance
+        self.weights = weights
+        self.tolerance = weights.tolerance
         self.check_time = check_time
         self.matches: dict[Value, Match] = {}
         """The port's tensors that have taken the source's values."""
@@ -109,7 +108,7 @@ class Walk:
         self._refused: set[Node] = set()
         self._source_sinks = {name: sink for sink, name in source.network.sinks.items()}
         for value, array in port.inputs.items():
-            found = [match for match in source.equal_to(array, tolerance) if match.stop in source.network.inputs]
+            found = [match for match in source.equal_to(array, self.tolerance) if match.stop in source.network.inputs]
             if found and value in port.signals:
                 self.matches[value] = found[0]
                 self.reached |= {match.stop: found[0].stop for match in found}
@@ -227,7 +226,7 @@ class Walk:
 
     def _copies_a_sibling(self, stop: Value, source_stop: Value) -> bool:
         """A key that was given the query's weights too computes the query, but does not stand for it."""
-        return operators.are_other_operands(stop, source_stop) and self._weights.is_held_twice(self.port_region(stop))
+        return operators.are_other_operands(stop, source_stop) and self.weights.is_held_twice(self.port_region(stop))
 
     def has_other_order(self, port: Region, source: Region) -> bool:
         """Tell whether two regions read the same tensors, but in another order."""

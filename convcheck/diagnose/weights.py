@@ -134,17 +134,18 @@ class WeightIndex:
         return [node for node, other in others if self._are_close(np.asarray(summary), other)]
 
     def shared(self, port: Region, source: Region) -> bool:
-        return any(not self._partners.get(node, set()).isdisjoint(source.steps) for node in port.steps)
+        return not set(self._partners_of(port)).isdisjoint(source.steps)
 
     def sole_partners(self, region: Region) -> list[Node]:
         """List the other model's nodes that have the region's weights, if no other node of its own model has them."""
-        partners = (other for node in region.steps for other in self._partners.get(node, ()))
-        return [other for other in partners if self._partners[other] <= set(region.steps)]
+        return [other for other in self._partners_of(region) if self._partners[other] <= set(region.steps)]
 
     def is_held_twice(self, region: Region) -> bool:
         """Tell whether another layer of its own model has the region's weights too."""
-        partners = (other for node in region.steps for other in self._partners.get(node, ()))
-        return any(not self._partners[other] <= set(region.steps) for other in partners)
+        return self.sole_partners(region) != self._partners_of(region)
+
+    def _partners_of(self, region: Region) -> list[Node]:
+        return [other for node in region.steps for other in self._partners.get(node, ())]
 
     def _are_close(self, first: Array, second: Array) -> bool:
         return max(distance(first[:-1], second[:-1]), distance(first[-1:], second[-1:])) <= self.tolerance

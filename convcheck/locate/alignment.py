@@ -67,13 +67,13 @@ def align(values: Sequence[Value], ours: Values, theirs: Intermediates) -> dict[
     """Pair as many of `values` as possible. Those with the same name or the same values go first."""
     sketches = _sketches_by_signature(theirs.tensors)
     nearest = {value: _nearest_first(ours[name_of(value)], sketches) for value in values}
-    equal = {value: pair for value in values if (pair := _equal_pair(ours[name_of(value)], nearest[value]))}
     pairs: dict[Value, Pair] = {}
     guesses: list[tuple[Value, Pair]] = []
     for value in values:
-        if pair := _named_pair(value, nearest) or equal.get(value):
+        array = ours[name_of(value)]
+        if pair := _named_pair(value, nearest) or _equal_pair(array, nearest[value]):
             pairs[value] = pair
-        elif is_float(ours[name_of(value)].dtype):
+        elif is_float(array.dtype):
             plausible = _plausible_pairs(value, nearest[value], theirs)
             guesses += [(value, pair) for pair in plausible if not _suits_a_neighbour(value, pair, nearest)]
     taken = {pair.other for pair in pairs.values()}

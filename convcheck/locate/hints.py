@@ -102,13 +102,14 @@ class MistakeFinder:
         outputs = self._tried(lambda: self._model.source.run(inputs))
         return outputs and self._rules.judged(outputs)
 
-    def _run_port(self, inputs: Tensors) -> Tensors | None:
-        reference = self._run_source(inputs) or self._model.reference.first
+    def _run_port(self, inputs: Tensors, reference: Tensors | None = None) -> Tensors | None:
+        reference = reference or self._run_source(inputs) or self._model.reference.first
         outputs = self._tried(lambda: self._pairing.run(self._port.run, inputs, reference))
         return outputs and self._rules.unmasked(Case(Sample(inputs, ""), reference), outputs)
 
     def _agree(self, inputs: Tensors) -> bool | None:
-        expected, got = self._run_source(inputs), self._run_port(inputs)
+        expected = self._run_source(inputs)
+        got = expected and self._run_port(inputs, expected)
         if expected is None or got is None:
             return None
         precision = self._candidate.precision

@@ -14,14 +14,10 @@ _PREFIX = "convcheck-"
 _LOCK = "run.lock"
 
 
-def require_supported_system() -> None:
-    if sys.platform == "win32":
-        raise UsageError("convcheck does not run on Windows itself. Run it under WSL, or on Linux.")
-
-
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    require_supported_system()
+    if sys.platform == "win32":
+        raise UsageError("convcheck does not run on Windows itself. Run it under WSL, or on Linux.")
     import fcntl
 
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,7 @@ from convcheck.diagnose.layouts import distance
 from convcheck.diagnose.mistakes import NEVER_LOADED, Mistake, Proof
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
-from convcheck.diagnose.weights import WeightIndex, slots_of
+from convcheck.diagnose.weights import slots_of
 from convcheck.errors import listing
 from convcheck.graph.model import Node, Value, name_of, spec_of
 from convcheck.graph.origin import Origin, origin_of
@@ -31,9 +31,8 @@ _ROUNDING = 5e-5
 class Explainer:
     """Explains one bridge, from where `walk` stood before it."""
 
-    def __init__(self, walk: Walk, weights: WeightIndex, bridge: Bridge) -> None:
+    def __init__(self, walk: Walk, bridge: Bridge) -> None:
         self._walk = walk
-        self._weights = weights
         self._gap = bridge.gap
         self._proof: Proof = "port" if bridge.is_confirmed else ""
         """For a hint that says all that the bridge has changed."""
@@ -58,7 +57,7 @@ class Explainer:
         is_transposed = got is not None and self._walk.source.find(source.end, got, self._walk.tolerance) is not None
         if is_transposed and port.family == "matrix product" and (mistake := self._swapped(port, source)):
             return [mistake]
-        stated = stated_differences(self._walk, self._weights, port, source)
+        stated = stated_differences(self._walk, port, source)
         if proof := prove(self._walk, port, source, stated):
             self.match = proof.match or self.match
             return self._from_differences(proof.differences, "port" if proof.match else "source", port, source)
@@ -115,7 +114,7 @@ class Explainer:
         hint = here_and_there("the operation", theirs, ours)
         if theirs == ours:
             hint = f"its {theirs} gives other values than the source's, on the same input"
-            if port.weights and source.weights and not self._weights.shared(port, source):
+            if port.weights and source.weights and not self._walk.weights.shared(port, source):
                 hint = NEVER_LOADED.format("its weights were")
         return self._mistake(hint, "", _main_node(port), port, source)
 

@@ -90,7 +90,7 @@ def _relation(role: str, slot: Slot, source_slots: dict[str, Slot], index: Weigh
     factor = float(np.vdot(got, wanted) / (np.vdot(wanted, wanted) or np.inf))
     if factor and got.size > 1 and np.ptp(got) and distance(got, factor * wanted) <= index.tolerance:
         return f"{{}} {operators.as_written(factor)} times the source's"
-    if np.ptp(got) and distance(got - got.mean(), wanted - wanted.mean()) <= index.tolerance < 1 < got.size - 1:
+    if got.size > 2 and np.ptp(got) and distance(got - got.mean(), wanted - wanted.mean()) <= index.tolerance:
         return f"{{}} off by {operators.as_written(got.mean() - wanted.mean())} in every element"
     return NEVER_LOADED
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from convcheck.diagnose import operators
 from convcheck.diagnose.differences import Difference
-from convcheck.diagnose.layouts import Layout, distance, layouts_between, sketch_of, squeezed
+from convcheck.diagnose.layouts import distance, distinct_layouts, sketch_of, squeezed
 from convcheck.diagnose.region import Edit, Region
 from convcheck.diagnose.walk import Walk
 from convcheck.graph.model import Node, Value, reads, spec_of
@@ -45,13 +45,10 @@ def _arrangements(walk: Walk, port: Region, tap: Value) -> list[Array]:
     current, held = port.at(tap), walk.class_of(tap)
     if current is None or held is None:
         return []
-    arrays = [walk.source[view] for view in walk.source.network.views_of(held)]
-    ways = [(layout, array) for array in arrays for layout in layouts_between(array.shape, current.shape)]
-    distinct: dict[bytes, tuple[Layout, Array]] = {}
-    for layout, array in sorted(ways, key=lambda way: way[0].unlikeliness):
-        distinct.setdefault(layout.sketch(array).tobytes(), (layout, array))
-    distinct.pop(sketch_of(current).tobytes(), None)
-    return [layout(array) for layout, array in list(distinct.values())[: math.isqrt(_MAX_GUESSES)]]
+    arrays = {view: walk.source[view] for view in walk.source.network.views_of(held)}
+    now = sketch_of(current).tobytes()
+    others = [(view, way) for view, way, sketch in distinct_layouts(arrays, current.shape) if sketch.tobytes() != now]
+    return [layout(arrays[view]) for view, layout in others[: math.isqrt(_MAX_GUESSES)]]
 
 
 def _difference(port: Region, source: Region, operands: dict[Value, Array]) -> Difference:

@@ -11,7 +11,6 @@ from convcheck.diagnose.differences import Difference
 from convcheck.diagnose.layouts import distance, find_layout
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
-from convcheck.diagnose.weights import WeightIndex
 
 _MAX_SUBSETS = 64
 
@@ -23,10 +22,10 @@ class Proof:
     """How the mended layer's result equals the source's. None if the source's graph was edited."""
 
 
-def stated_differences(walk: Walk, weights: WeightIndex, port: Region, source: Region) -> list[Difference]:
+def stated_differences(walk: Walk, port: Region, source: Region) -> list[Difference]:
     return [
         *setting_differences(port, source),
-        *weight_differences(port, source, weights),
+        *weight_differences(port, source, walk.weights),
         *order_differences(walk, port, source),
     ]
 
