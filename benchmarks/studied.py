@@ -47,7 +47,9 @@ def digits(held_out: bool) -> tuple[Array, Array]:
     return (dataset.images[rows, None] / 16).astype(np.float32), dataset.target[rows]
 
 
-def _train(model: nn.Module, loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], to_labels: bool) -> nn.Module:
+def train_on_digits(
+    model: nn.Module, loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], to_labels: bool
+) -> nn.Module:
     """Train on the digits, to predict the labels or else to reconstruct the images."""
     images, labels = map(torch.from_numpy, digits(held_out=False))
     targets = labels if to_labels else images
@@ -64,7 +66,7 @@ def digits_classifier() -> nn.Module:
     torch.manual_seed(0)
     layers = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(256, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 10))
-    return _train(model, nn.functional.cross_entropy, to_labels=True)
+    return train_on_digits(model, nn.functional.cross_entropy, to_labels=True)
 
 
 def digits_autoencoder() -> nn.Module:
@@ -73,7 +75,7 @@ def digits_autoencoder() -> nn.Module:
     decoder = [nn.Upsample(size=6), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.Upsample(size=8)]
     head = [nn.Conv2d(8, 1, 3, padding=1, padding_mode="replicate"), nn.Sigmoid()]
     model = nn.Sequential(*encoder, *decoder, *head)
-    return _train(model, nn.functional.mse_loss, to_labels=False)
+    return train_on_digits(model, nn.functional.mse_loss, to_labels=False)
 
 
 def photographs(count: int, side: int = 224) -> list[Array]:

@@ -1,4 +1,4 @@
-"""convcheck.toml: tolerances for each output, limits on accuracy, and how images are prepared."""
+"""convcheck.toml: tolerances for each output, gates, limits on accuracy, and how images are prepared."""
 
 import re
 import tomllib
@@ -67,7 +67,14 @@ class Images(_Section):
     labels: Path | None = None
 
 
-class Config(Bounds):
+class GateLimits(_Section):
+    min_snr: Annotated[float, Field(allow_inf_nan=False, strict=True)] | None = None
+    min_cosine: Annotated[float, Field(ge=-1, le=1, strict=True)] | None = None
+    min_agreement: Share | None = None
+    max_kl: Bound | None = None
+
+
+class Config(GateLimits, Bounds):
     any_order: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
@@ -150,7 +157,7 @@ def _first_problem(error: pydantic.ValidationError) -> tuple[list[str], str]:
         sections: dict[str, type[_Section]] = {"task": TaskLimits, "images": Images, "outputs": Bounds}
         known = sections.get(keys[0], Config).model_fields
         return keys, f"is not a setting. These are: {', '.join(known)}"
-    example = ", as in 0.01 or 1%" if keys[-1] in TaskLimits.model_fields else ""
+    example = ", as in 0.01 or 1%" if keys[-1] in (*TaskLimits.model_fields, "min_agreement") else ""
     return keys, f"cannot be {first['input']!r}. {first['msg'].replace('Input', 'It', 1)}{example}"
 
 

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Graph, Node
 from convcheck.graph.origin import Origin
+from convcheck.graph.quantized.ends import Scaling
 from convcheck.results import Offloading, Region
 from convcheck.tensors import Array, Tensors, TensorSpec
 
@@ -126,6 +127,10 @@ class Description:
     """Ranges for its dynamic inputs, by name. If it has any, a sample must be within all the ranges of one profile."""
     takes_settings: bool = False
     """Whether it is called with any of the load option `arguments` that is no input, such as a string."""
+    is_quantized: bool = False
+    input_scalings: Mapping[str, Scaling] = field(default_factory=dict)
+    """For each input that is quantized, what its whole numbers stand for. `output_scalings` has the outputs."""
+    output_scalings: Mapping[str, Scaling] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

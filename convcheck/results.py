@@ -24,7 +24,9 @@ _PAGES = {"report.html": "html", "report.md": "markdown", "junit.xml": "junit"}
 """The renderer of each page that is saved beside the JSON."""
 
 Verdict = Literal["pass", "fail", "incomplete"]
-Stage = Literal["translation", "passes", "lowering", "schedules", "backend", "region", "host", "precision", "port"]
+Stage = Literal[
+    "translation", "passes", "lowering", "schedules", "backend", "region", "host", "precision", "port", "calibration"
+]
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,54 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class QuantizedLayer:
+    """What quantizing one layer costs. Its own figures are those of the worst of its quantizers."""
+
+    node: str
+    op: str
+    module: str
+    source: str
+    share: float
+    """Its share of the power of the outputs' error."""
+    output_snr_db: float | None
+    """The SNR of the outputs if no other layer were quantized."""
+    snr_db: float | None
+    clipped: float | None
+    """The share of the values that lie beyond the quantizer's range."""
+    used_range: float | None
+    """The share of that range that the values span."""
+    flops: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How far a check is from the reference, over all samples. With several outputs, it is the worst of each figure."""
+
+    snr_db: float | None = None
+    cosine: float | None = None
+    agreement: float | None = None
+    """The share of the rows whose top class is the reference's."""
+    kl: float | None = None
+    """The mean Kullback-Leibler divergence of a row's class probabilities from the reference's, in nats."""
+    accuracy_drop: float | None = None
+    accuracy_drop_interval: tuple[float, float] | None = None
+    """A 95% confidence interval for the drop of top-1 accuracy."""
+
+    def __str__(self) -> str:
+        parts = []
+        if self.snr_db is not None:
+            parts.append(f"SNR {self.snr_db:.1f} dB")
+        if self.cosine is not None:
+            parts.append(f"cosine {self.cosine:.6f}")
+        if self.agreement is not None:
+            parts.append(f"top class agreement {self.agreement:.1%}")
+        if self.accuracy_drop is not None and self.accuracy_drop_interval is not None:
+            low, high = self.accuracy_drop_interval
+            parts.append(f"accuracy drop {self.accuracy_drop:.2%} (95% confidence interval {low:.2%} to {high:.2%})")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
 class Exhibit:
     """One of the worst samples. The pictures are PNG files in base64."""
 
@@ -256,6 +306,10 @@ class Check:
     """The shapes that each symbolic build takes, such as `ids:1..x1..512`. `1..` has no end."""
     traceback: str = ""
     """Where in the user's code a port has raised."""
+    loss: Loss | None = None
+    """Only a check that is quantized, or has gates to meet, has one."""
+    quantized_layers: tuple[QuantizedLayer, ...] = ()
+    """Ranked by the error that each causes in the outputs."""
 
     @property
     def passed(self) -> bool:
@@ -326,6 +380,8 @@ class Report:
             outcome = _OUTCOMES[check.status]
             if check.simulated:
                 outcome += " (simulated)"
+            if check.passed and check.loss is not None and str(check.loss):
+                outcome += f" with {check.loss}"
             groups.setdefault(outcome, []).append(check.name)
         return "; ".join(f"{listing(names)} {outcome}" for outcome, names in groups.items())
 

@@ -51,6 +51,12 @@ def next_step(report: Report) -> str:
     stages = {culprit.stage for culprit in check.culprits}
     if "translation" in stages:
         return "Write that operator in another way in the model, or send its reproducer to the exporter's authors."
+    if "calibration" in stages and "port" not in stages:
+        return f"Calibrate {check.name} again, on data like this, or set the scales that are given below."
+    if stages == {"precision"} and check.name in report.ports:
+        return f"Keep the first of these layers of {check.name} in float, or give them finer scales."
+    if stages == {"backend"} and check.name in report.ports:
+        return f"The graph of {check.name} is right. Change how it is run, or quantize it in another form."
     if hinted := [culprit for culprit in check.culprits if culprit.hint]:
         return _next_step_for_mistakes(check, hinted)
     if "port" in stages:

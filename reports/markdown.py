@@ -7,7 +7,17 @@ from convcheck.results import Check, Report
 from convcheck.text import printable
 
 from .advice import findings, next_step, subject_of
-from .tables import ACCURACY_COLUMNS, ERROR_COLUMNS, accuracy_rows, error_cells, format_status
+from .tables import (
+    ACCURACY_COLUMNS,
+    ERROR_COLUMNS,
+    QUANTIZED_COLUMNS,
+    accuracy_rows,
+    error_cells,
+    format_status,
+    quantized_row,
+)
+
+_QUANTIZED_LAYERS_SHOWN = 5
 
 
 def render(report: Report) -> str:
@@ -21,6 +31,10 @@ def render(report: Report) -> str:
     lines += _table(("check", "status", "output", *ERROR_COLUMNS), rows, text_columns=3)
     if accuracy := accuracy_rows(report):
         lines += _table(ACCURACY_COLUMNS, accuracy, text_columns=1)
+    for check in (check for check in report.checks if check.quantized_layers):
+        lines += [f"The layers of **{_escape(check.name)}** that cause the most error ({check.loss}):", ""]
+        worst = check.quantized_layers[:_QUANTIZED_LAYERS_SHOWN]
+        lines += _table(QUANTIZED_COLUMNS, map(quantized_row, worst), text_columns=3)
     for check in report.checks:
         lines += [f"- **{_escape(check.name)}**: {_escape(remark)}" for remark in _remarks(check)]
     if baseline := report.baseline:

@@ -2,11 +2,12 @@
 
 import math
 
-from convcheck.results import Layer, Output, Report
+from convcheck.results import Layer, Output, QuantizedLayer, Report
 
 ERROR_COLUMNS = ("max abs", "max rel", "rms", "cosine", "z")
 ACCURACY_COLUMNS = ("accuracy", "top-1", "top-5", "changed")
 LAYER_COLUMNS = ("node", "operator", "origin", "local max abs", "local z", "max abs", "relative")
+QUANTIZED_COLUMNS = ("layer", "operator", "origin", "share of error", "output SNR", "own SNR", "clipped", "range used")
 
 
 def format_number(value: float | None, digits: int = 3) -> str:
@@ -51,3 +52,14 @@ def layer_row(layer: Layer) -> tuple[str, ...]:
     origin = ", ".join(filter(None, [layer.module, layer.source, layer.pairing]))
     errors = map(format_number, (layer.local_max_abs, layer.local_z, layer.max_abs, layer.relative))
     return layer.node, layer.op, origin, *errors
+
+
+def quantized_row(layer: QuantizedLayer) -> tuple[str, ...]:
+    """Format what quantizing a layer costs, with one cell for each of `QUANTIZED_COLUMNS`."""
+    origin = ", ".join(filter(None, [layer.module, layer.source]))
+    snrs = (
+        f"{snr:.1f} dB" if snr is not None and math.isfinite(snr) else "-"
+        for snr in (layer.output_snr_db, layer.snr_db)
+    )
+    shares = ("-" if share is None else f"{100 * share:.3g}%" for share in (layer.clipped, layer.used_range))
+    return layer.node, layer.op, origin, f"{layer.share:.1%}", *snrs, *shares

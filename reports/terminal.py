@@ -7,15 +7,26 @@ from rich.console import Console
 from rich.text import Text
 
 from convcheck.errors import counted
-from convcheck.results import Baseline, Check, Report
+from convcheck.results import Baseline, Check, QuantizedLayer, Report
 from convcheck.text import printable
 
 from .advice import findings
-from .tables import ACCURACY_COLUMNS, ERROR_COLUMNS, LAYER_COLUMNS, accuracy_rows, error_cells, format_status, layer_row
+from .tables import (
+    ACCURACY_COLUMNS,
+    ERROR_COLUMNS,
+    LAYER_COLUMNS,
+    QUANTIZED_COLUMNS,
+    accuracy_rows,
+    error_cells,
+    format_status,
+    layer_row,
+    quantized_row,
+)
 
 _COLOURS = {"pass": "green", "fail": "red"}
 _OUTPUTS_SHOWN = 8
 _LAYERS_SHOWN = 20
+_QUANTIZED_LAYERS_SHOWN = 5
 
 
 def render(report: Report) -> str:
@@ -31,16 +42,23 @@ def render_in_colour(report: Report) -> str:
 
 def _compose(report: Report) -> Text:
     sections = [
+        _losses(report),
         _header(report),
         _checks_table(report),
         _accuracy_table(report),
         *map(_layers_table, report.checks),
+        *_quantized_tables(report),
         _remarks(report),
         _verdict(report),
     ]
     if report.baseline is not None:
         sections.append(_regressions(report.baseline))
     return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
+
+
+def _losses(report: Report) -> list[Text]:
+    checks = [check for check in report.checks if check.quantized_layers and check.loss is not None]
+    return [_text(f"{check.name}: ", f"bold {_colour(check.status)}") + _text(str(check.loss)) for check in checks]
 
 
 def _header(report: Report) -> list[Text]:
@@ -93,6 +111,22 @@ def _layers_table(check: Check) -> list[Text]:
     if len(rows) < len(check.layers):
         lines.append(_text(f"and {len(check.layers) - len(rows):,} more in the report", "dim"))
     return lines
+
+
+def _quantized_tables(report: Report) -> list[list[Text]]:
+    """Show the layers that cause the most error. Backends that were built from one quantized graph share a table."""
+    names_by_layers: dict[tuple[QuantizedLayer, ...], list[str]] = {}
+    for check in (check for check in report.checks if check.quantized_layers):
+        names_by_layers.setdefault(check.quantized_layers, []).append(check.name)
+    tables = []
+    for layers, names in names_by_layers.items():
+        rows = [list(map(_text, quantized_row(layer))) for layer in layers[:_QUANTIZED_LAYERS_SHOWN]]
+        lines = [_text(f"{', '.join(names)}: the layers that cause the most error", "bold")]
+        lines += _table(QUANTIZED_COLUMNS, rows, text_columns=3)
+        if len(rows) < len(layers):
+            lines.append(_text(f"and {len(layers) - len(rows):,} more in the report", "dim"))
+        tables.append(lines)
+    return tables
 
 
 def _remarks(report: Report) -> list[Text]:

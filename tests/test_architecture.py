@@ -23,9 +23,10 @@ FRAMEWORKS |= {"tensorrt_rtx", "polygraphy"}
 # The modules and folders of the core. Each may import only those that come before it.
 LAYERS = (
     *("defaults", "progress", "errors", "tensors", "text", "files", "config", "registry", "cache", "user_code"),
-    "cuda",
+    *("cuda", "layouts"),
     *("results", "stored", "graph", "plugins", "codegen", "evaluators", "workers", "timing", "data", "build"),
-    *("envelopes", "judge", "sources", "engine", "diagnose", "locate", "cluster", "kit", "commands", "cli"),
+    *("envelopes", "judge", "quantization", "sources", "engine", "diagnose", "locate", "cluster", "kit"),
+    *("commands", "cli"),
 )
 SIBLINGS = {"locate", "cluster", "kit"}
 """These share a layer, and do not import one another."""

@@ -1,10 +1,10 @@
 """The `onnxruntime` backend, and the plain evaluator: ONNX Runtime with graph optimizations off."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import onnx
 import onnx_ir as ir
@@ -19,6 +19,10 @@ from convcheck.tensors import Tensors
 from .private import NCHWC_SUFFIX
 
 _MODEL_FILE = "model.onnx"
+_SATURATION = (
+    "on AVX2 without VNNI, ONNX Runtime saturates sums of uint8 × int8 products at 16 bits. Quantize with "
+    "reduce_range or with uint8 weights, or set the session option session.x64quantprecision to 1"
+)
 _REPRODUCER = """def run(model, inputs):
     import onnxruntime
 
@@ -32,6 +36,7 @@ _REPRODUCER = """def run(model, inputs):
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
     provider: str = "cpu"
+    exact_products: bool = False
 
     libraries: ClassVar[tuple[str, ...]] = ("onnxruntime",)
     optimizes: ClassVar[bool] = True
@@ -48,6 +53,12 @@ class OnnxRuntime(Backend):
     @property
     def needs_gpu(self) -> bool:
         return self.provider.lower().startswith(("cuda", "tensorrt", "nv"))
+
+    def in_precision(self, precision: str) -> Self | None:
+        return replace(self, exact_products=True) if precision == "int8" and self.optimizes else None
+
+    def known_causes(self) -> Mapping[str, dict[str, str]]:
+        return {_SATURATION: {"exact-products": "true"}} if self.optimizes and not self.exact_products else {}
 
     def _whole_provider(self) -> str:
         from .session import find_provider
@@ -75,19 +86,26 @@ class OnnxRuntime(Backend):
             )
         if self.optimizes and not self.needs_gpu and any(reads_type(node, ir.DataType.FLOAT16) for node in graph.graph):
             notes.append("on the CPU, ONNX Runtime computes most float16 operators in float32")
+        if self.exact_products:
+            notes.append(
+                "it ran with session.x64quantprecision=1. Set that too, or int8 saturates on AVX2 without VNNI"
+            )
         build = self._open_session(graph)
         return replace(build, notes=(*notes, *build.notes))
 
     def _open_session(self, graph: Graph) -> Build:
         """Load the graph from memory, or through a file if it is too large for one protobuf message."""
-        from .session import open_session
-
         if weight_bytes(graph) <= storage.LARGEST_MESSAGE:
-            return open_session(storage.to_proto(graph).SerializeToString(), self.optimizes, self._whole_provider())
+            return self._open(storage.to_proto(graph).SerializeToString())
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "graph.onnx")
             storage.save(graph, path)
-            return open_session(str(path), self.optimizes, self._whole_provider())
+            return self._open(str(path))
+
+    def _open(self, model: bytes | str) -> Build:
+        from .session import open_session
+
+        return open_session(model, self.optimizes, self._whole_provider(), self.exact_products)
 
     def profiler(self, graph: Graph) -> Profiler:
         from .session import profile
@@ -98,7 +116,7 @@ class OnnxRuntime(Backend):
         }
 
         def run_profile(inputs: Tensors, read_counters: Callable[[], dict[str, int]]) -> list[Event]:
-            events = profile(model, self.optimizes, inputs, self._whole_provider())
+            events = profile(model, self.optimizes, inputs, self._whole_provider(), self.exact_products)
             return [replace(event, nodes=nchwc_nodes.get(event.nodes[0], event.nodes)) for event in events]
 
         return run_profile
@@ -115,9 +133,7 @@ class OnnxRuntime(Backend):
 
     def build_from_source(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Build:
         """Load an ONNX file as it is. It names its own inputs and outputs, so `inputs` and `outputs` are unused."""
-        from .session import open_session
-
-        return open_session(str(path), self.optimizes, self._whole_provider())
+        return self._open(str(path))
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,9 @@ def find_provider(name: str) -> str:
     return provider
 
 
-def open_session(model: bytes | str, optimize: bool, provider: str = CPU) -> Build:
+def open_session(model: bytes | str, optimize: bool, provider: str = CPU, exact_products: bool = False) -> Build:
     """Load a serialized ONNX model, or the file at a path. Raise `Unsupported` if ONNX Runtime refuses it."""
-    options = ort.SessionOptions()
+    options = _options(exact_products)
     if provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = _create_session(model, optimize, options, provider)
@@ -81,13 +81,15 @@ def _with_fallbacks(build: Build, session: ort.InferenceSession, provider: str) 
     return dataclasses.replace(build, notes=notes or (f"every node ran on {provider}",))
 
 
-def profile(model: bytes | str, optimize: bool, arrays: Tensors, provider: str = CPU) -> list[Event]:
+def profile(
+    model: bytes | str, optimize: bool, arrays: Tensors, provider: str = CPU, exact_products: bool = False
+) -> list[Event]:
     """Return the kernel events of one run, after a warm-up run.
 
     ONNX Runtime writes a profile only when a session ends profiling, so each call needs a new session.
     """
     with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
+        options = _options(exact_products)
         options.enable_profiling = True
         options.profile_file_prefix = f"{folder}/profile"
         session = _create_session(model, optimize, options, provider)
@@ -113,6 +115,13 @@ def _kernel_event(entry: dict[str, Any]) -> Event:
         shapes=" ".join(shapes),
         nodes=(node_name,),
     )
+
+
+def _options(exact_products: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    if exact_products:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
 
 
 def _create_session(

@@ -49,6 +49,8 @@ def compare(
     checks = _choose_checks(job, backends, _as_list(against), precision)
     if resume and out is None:
         raise UsageError("resume needs the folder of the unfinished run. Pass out.")
+    if cluster is not None and (quantizing := [one.name for one in checks.backends if one.quantizes]):
+        raise UsageError(f"--cluster cannot calibrate {listing(quantizing)}. Leave it out, or convert the model first.")
     folder = None if out is None else make_folder(Path(out))
     nodes = contextlib.nullcontext() if cluster is None else sharded(cluster, job.request, checks.built, job.timeout)
     with nodes as remote, WorkerPool(job.timeout) as pool:

@@ -10,16 +10,18 @@ from typing import Any, cast
 from convcheck.build.spec import Spec, parse_specs
 from convcheck.cache import Cache
 from convcheck.commands.options import Judging, Location, Shared, flag_of, names_in, options_of
-from convcheck.config import Bounds, Config, override, read_config
+from convcheck.config import Bounds, Config, GateLimits, Images, override, read_config
 from convcheck.data.arguments import arguments_named
 from convcheck.data.domains import Domain, parse_range
-from convcheck.data.reading import Data, reader_of
+from convcheck.data.reading import Data, Reader, reader_of
 from convcheck.data.shapes import parse_input
 from convcheck.engine.checks import Checks, backend_checks
+from convcheck.engine.int8 import require_calibration_data
 from convcheck.envelopes.allowance import Tolerance
 from convcheck.errors import UsageError, suggestion
 from convcheck.files import require_readable
 from convcheck.graph.plan import Plan, read_plan
+from convcheck.judge.loss import Gates
 from convcheck.judge.rules import Rules
 from convcheck.judge.task import Task
 from convcheck.locate.locator import LocateOptions
@@ -73,6 +75,7 @@ class Job:
         self, pool: WorkerPool, checks: Checks, progress: Progress | None, start_checks: bool = True
     ) -> OpenModel:
         """Open the model for these checks, which import their frameworks meanwhile."""
+        require_calibration_data(checks.backends, self.request.samples)
         if start_checks:
             checks.start_early(pool)
         # Ports that are judged by a tolerance need no graph, so they work even for a source that we cannot translate.
@@ -139,7 +142,7 @@ def make_job(model: Any, data: Any, arguments: Shared, allowed: type = Judging) 
         notes=() if config_path is None else (f"settings from {config_path}",),
         command=given.get("command", ""),
         data_text=_as_source(data) if data is None or isinstance(data, str | os.PathLike) else "data",
-        argument_texts=tuple(f"{name}={_as_source(value)}" for name, value in arguments.items() if value is not None),
+        argument_texts=tuple(_argument_text(name, value) for name, value in arguments.items() if value is not None),
     )
 
 
@@ -160,6 +163,11 @@ def _with_defaults(arguments: Mapping[str, Any], allowed: type) -> Judging:
         if option.is_time_limit and not value > 0:
             raise UsageError(f"{flag_of(name, option)} cannot be {value}. Give a positive number of seconds.")
     return cast(Judging, values)
+
+
+def _argument_text(name: str, value: object) -> str:
+    is_live_data = name == "calibration" and not isinstance(value, str | os.PathLike)
+    return f"{name}={name if is_live_data else _as_source(value)}"
 
 
 def _as_source(value: object) -> str:
@@ -201,18 +209,27 @@ def _ranges(given: Shared) -> list[tuple[str, Domain]]:
     return [parse_range(text) for text in ranges]
 
 
-def _sample_options(data: Any, inputs: list[TensorSpec], given: Shared, config: Config) -> SampleOptions:
+def _sample_options(data: Any, inputs: list[TensorSpec], given: Judging, config: Config) -> SampleOptions:
     image_settings = _image_settings(given)
     expected = _path(given["expected"])
+    images = override(config.images, image_settings)
+    calibration = _calibration_reader(given["calibration"], images)
     reader = None
     if data is not None:
-        reader = reader_of(Data(data, override(config.images, image_settings), bool(image_settings), expected))
-    elif image_settings or expected:
+        reader = reader_of(Data(data, images, bool(image_settings), expected))
+    elif expected or (image_settings and calibration is None):
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
-    return SampleOptions(
-        reader, inputs, given["samples"], given["batch_size"], given["seed"], is_in_files, _ranges(given)
-    )
+    counts = given["samples"], given["batch_size"], given["seed"]
+    return SampleOptions(reader, inputs, *counts, is_in_files, _ranges(given), calibration=calibration)
+
+
+def _calibration_reader(data: Any, images: Images) -> Reader | None:
+    """Its images are prepared like those of the data, but need no labels."""
+    try:
+        return None if data is None else reader_of(Data(data, images.model_copy(update={"labels": None}), False, None))
+    except UsageError as error:
+        raise UsageError(str(error).replace("--data", "--calibration")) from error
 
 
 def _image_settings(given: Shared) -> dict[str, Any]:
@@ -228,6 +245,8 @@ def _rules(given: Judging, config: Config) -> Rules:
     per_output = {name: tolerance for name, bounds in config.outputs.items() if (tolerance := _tolerance(bounds))}
     any_order = names_in(given["any_order"]) or config.any_order
     task = override(config.task, {"max_accuracy_drop": given["max_accuracy_drop"]})
+    gates = GateLimits(**config.model_dump(include=set(GateLimits.model_fields)))
+    gates = override(gates, {name: dict(given)[name] for name in GateLimits.model_fields})
     return Rules(
         _tolerance(general),
         per_output,
@@ -237,6 +256,7 @@ def _rules(given: Judging, config: Config) -> Rules:
         only=tuple(names_in(given["only"]) or config.only),
         ignore=tuple(names_in(given["ignore"]) or config.ignore),
         mask_by=given["mask_by"] or config.mask_by,
+        gates=Gates(**gates.model_dump()),
     )
 
 

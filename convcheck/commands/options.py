@@ -73,7 +73,7 @@ class Ports(TypedDict, total=False):
         Mapping[str, str] | None,
         Option(list[str], "SOURCE=PORT", "Pair an input or output with one of --against.", suite_type=dict[str, str]),
     ]
-    precision: Annotated[str | None, Option(str, "NAME", "What the ports compute in: fp16, bf16 or tf32.")]
+    precision: Annotated[str | None, Option(str, "NAME", "What the ports compute in: fp16, bf16, tf32 or int8.")]
 
 
 class Sampling(TypedDict, total=False):
@@ -194,6 +194,20 @@ class Tolerances(TypedDict, total=False):
         float | str | None,
         Option(str, "SHARE", "Fail if top-1 drops by more, as in 0.01 or 1%.", suite_type=float | str),
     ]
+    min_snr: Annotated[float | None, Option(float, "DB", "Fail if an output's signal-to-noise ratio is lower.")]
+    min_cosine: Annotated[float | None, Option(float, "X", "Fail if an output's cosine similarity is lower.")]
+    min_agreement: Annotated[
+        float | str | None,
+        Option(str, "SHARE", "Fail if fewer rows have the reference's top class, as in 99%.", suite_type=float | str),
+    ]
+    max_kl: Annotated[float | None, Option(float, "X", "Fail if the mean KL divergence of the classes is higher.")]
+
+
+class Calibrating(TypedDict, total=False):
+    calibration: Annotated[
+        Any,
+        Option(str, "PATH", "Data for precision=int8. The default is the first samples of --data.", names_files=True),
+    ]
 
 
 class Planning(TypedDict, total=False):
@@ -231,7 +245,7 @@ class Shared(Sampling, Batching, Loading, Permissions, TimeLimit, total=False):
     """The command line that repeats the run, for the report."""
 
 
-class Judging(Shared, Tolerances, Planning, Locating, total=False):
+class Judging(Shared, Tolerances, Calibrating, Planning, Locating, total=False):
     """The keyword arguments of every command that judges outputs."""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from convcheck.build.backends import make_backend
+from convcheck.build.backends import make_backend, precision_of
 from convcheck.build.spec import Spec, parse_spec
 from convcheck.commands.job import Job, make_job
 from convcheck.commands.options import Judging, Location
@@ -13,6 +13,7 @@ from convcheck.engine.running import run_checks
 from convcheck.errors import UsageError
 from convcheck.files import make_folder, write_whole
 from convcheck.graph.plan import Plan
+from convcheck.locate.int8_remedies import Int8Planner
 from convcheck.locate.locating import locate
 from convcheck.locate.remedies import Planner
 from convcheck.progress import Progress
@@ -72,13 +73,18 @@ def _search(pool: WorkerPool, job: Job, spec: Spec, progress: Progress | None) -
     checks = job.checks_for([spec])
     model = job.open_model(pool, checks, progress).replayable()
     empty_plan = Plan(model=model.source.label, fingerprint=model.fingerprint(), backend=spec.text)
-    planner = Planner(job.plan or empty_plan, job.rules)
-    job = job.with_locating(search=True, stop_statuses=("crashed", "unsupported"), on_found=planner.extend)
+    is_int8 = precision_of(spec) == "int8"
+    planner = (Int8Planner if is_int8 else Planner)(job.plan or empty_plan, job.rules)
+    on_found = planner.extend if isinstance(planner, Planner) else None
+    job = job.with_locating(search=True, stop_statuses=("crashed", "unsupported"), on_found=on_found)
     envelopes = None
     for _ in range(_MAX_ROUNDS):
         tried = planner.plan
         run = run_checks(model, checks, job.rules, progress, envelopes=envelopes)
         report = job.annotated(locate(run, job.locating, progress), run.checks)
+        if isinstance(planner, Int8Planner):
+            planner.extend(run, report)
+            tried = tried.model_copy(update={"ranges": planner.plan.ranges})
         if report.passed or planner.plan == tried:
             break
         checks = dataclasses.replace(job, plan=planner.plan).checks_for([spec])

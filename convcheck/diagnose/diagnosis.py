@@ -11,13 +11,13 @@ import onnx_ir as ir
 from convcheck import registry
 from convcheck.diagnose.causes.explaining import Explainer, unreached_differences
 from convcheck.diagnose.gaps import Bridge, GapSearch
-from convcheck.diagnose.layouts import distance
 from convcheck.diagnose.mistakes import Mistake, by_cause
 from convcheck.diagnose.network import Network, Outlet
 from convcheck.diagnose.walk import Values, Walk
 from convcheck.diagnose.weights import WeightIndex
 from convcheck.graph import storage
 from convcheck.graph.model import Graph
+from convcheck.layouts import distance
 from convcheck.tensors import Tensors
 
 # In float64, and on the same inputs, two right layers differ only by the rounding of their constants.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import special
 
-from convcheck.diagnose.layouts import distance
 from convcheck.diagnose.mistakes import Mistake
+from convcheck.layouts import distance
 from convcheck.tensors import Array, Tensors, is_float
 
 Model = Callable[[Tensors], Tensors | None]

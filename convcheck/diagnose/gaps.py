@@ -17,11 +17,11 @@ import numpy as np
 from convcheck.diagnose import operators
 from convcheck.diagnose.activations import activation_of
 from convcheck.diagnose.frontier import Open, only_scales, open_stops
-from convcheck.diagnose.layouts import distinct_layouts, norm_of, sketch_of, usual_layouts
 from convcheck.diagnose.network import producer_of
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
 from convcheck.graph.model import Value, spec_of
+from convcheck.layouts import distinct_layouts, norm_of, sketch_of, usual_layouts
 
 Kind = Literal["different", "extra", "missing", "rewired"]
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.diagnose import operators
-from convcheck.diagnose.layouts import Layout, distance, find_layout, norm_of
 from convcheck.diagnose.network import Network
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.weights import WeightIndex
 from convcheck.errors import Unsupported
 from convcheck.graph.model import Node, Value, name_of, reads
+from convcheck.layouts import Layout, distance, find_layout, norm_of
 from convcheck.sources.tensor_store import TensorStore
 from convcheck.tensors import Array
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.diagnose import operators
-from convcheck.diagnose.layouts import distance, norm_of
 from convcheck.diagnose.network import Network
 from convcheck.diagnose.region import Edit, Region
 from convcheck.graph.model import Node, Value, attribute, constant
+from convcheck.layouts import distance, norm_of
 from convcheck.tensors import Array
 
 _EXTREMES = 8

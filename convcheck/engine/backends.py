@@ -15,7 +15,7 @@ from convcheck.build.symbolic import note_of_fixed_shapes
 from convcheck.data.probes.sizes import Declared
 from convcheck.data.sample import Sample
 from convcheck.engine.candidate import Candidate, Task
-from convcheck.errors import CheckStopped, Crashed, Unavailable, Unsupported
+from convcheck.errors import CheckStopped, Crashed, Unavailable, Unsupported, UsageError
 from convcheck.files import empty_folder
 from convcheck.graph.model import input_specs
 from convcheck.graph.plan import Plan
@@ -61,6 +61,9 @@ class BackendCandidate(Candidate):
     def __init__(self, spec: Spec, backend: Backend, plan: Plan | None = None, folder: Path | None = None) -> None:
         super().__init__(spec.text, precision_of(spec), plan)
         self.spec = spec
+        self.quantizes = precision_of(spec) == "int8"
+        self.graphs: Translations | None = None
+        """The quantized graphs, once it has been calibrated."""
         self.backend = backend
         self.folder = folder
         self.libraries = backend.library_names()
@@ -79,13 +82,23 @@ class BackendCandidate(Candidate):
     @property
     def covers_graph(self) -> bool:
         """Whether a sample that it passes shows that the graph is right too."""
-        return self.precision == "fp32"
+        return self.precision == "fp32" and not self.quantizes
+
+    def build_from(self, graphs: Translations, note: str) -> None:
+        self.graphs = graphs
+        self.history.add_info(BuildInfo(notes=(note,)))
+
+    def graphs_of(self, translations: Translations) -> Translations:
+        if self.quantizes and self.graphs is None:
+            raise UsageError(f"'{self.name}' needs calibration, which only compare, bench, convert and repair do.")
+        return self.graphs or translations
 
     def start(self, pool: WorkerPool) -> None:
         self.builder.start(pool)
 
     def task(self, pool: WorkerPool, translations: Translations, inputs: Tensors, reference: Tensors) -> Task:
         worker = self.builder.start(pool)
+        translations = self.graphs_of(translations)
         try:
             request = self._request(translations, inputs, tuple(reference))
         except Unsupported:
@@ -143,7 +156,8 @@ class BackendCandidate(Candidate):
 
     def identity(self, pool: WorkerPool) -> str:
         # Loading a backend from the user's file has imported all its code into this process.
-        return f"{super().identity(pool)} {digest_of_user_code() if self.spec.file else ''}"
+        identity = f"{super().identity(pool)} {digest_of_user_code() if self.spec.file else ''}"
+        return identity if self.graphs is None else f"{identity} {self.graphs.settings()}"
 
     def close(self) -> None:
         self.builder.close()
@@ -164,7 +178,7 @@ class BackendCandidate(Candidate):
         """Ask the backend what it lacks for the model."""
         worker = self.builder.start(pool)
         worker.wait_until_ready()
-        request = self._request(translations, inputs, ())
+        request = self._request(self.graphs_of(translations), inputs, ())
         return worker.call(Timeout(pool.timeout, "reading the graph"), Builder.survey, request)
 
     def time(self, pool: WorkerPool, inputs: Tensors, options: TimingOptions) -> list[float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from convcheck.build.requests import BuildInfo
 from convcheck.data.probes.sizes import Declared
 from convcheck.data.sample import Sample
+from convcheck.engine.quantized import StudyClient
 from convcheck.errors import CheckStopped, Failed
 from convcheck.graph.narrowing import Precision
 from convcheck.graph.plan import Plan
@@ -88,6 +89,8 @@ class Candidate(ABC):
         """The error that ended it early."""
         self.stopped_on: Sample | None = None
         """The sample that raised that error, if it can be tried again on parts of the model."""
+        self.study: StudyClient | None = None
+        """That of its quantized graph, if the source is a float model."""
 
     @abstractmethod
     def start(self, pool: WorkerPool) -> None:
@@ -120,6 +123,10 @@ class Candidate(ABC):
         """Return True if the task that raised `error` should be made and run again, because it will go another way."""
         return False
 
+    def graphs_of(self, translations: Translations) -> Translations:
+        """Get the graphs that it stands for, given the source's."""
+        return translations
+
     def shares_draws(self) -> bool:
         """Tell whether it gets the same draws as the source, if that is random."""
         return True
@@ -148,5 +155,8 @@ class Candidate(ABC):
 
 
 def judged_precision(precision: Precision) -> Precision:
-    """Get the precision whose envelope applies. The reference is no more exact than the model's own types."""
-    return "fp32" if precision == "fp64" else precision
+    """Get the precision whose envelope applies.
+
+    The reference is no more exact than the model's own types. Between its quantizers, an int8 model is a float32 one.
+    """
+    return "fp32" if precision in ("fp64", "int8") else precision

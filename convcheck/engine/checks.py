@@ -131,7 +131,7 @@ def _with_fp32_twins(specs: Sequence[Spec]) -> list[Spec]:
     with_twins: dict[str, Spec] = {}
     for spec in specs:
         with_twins[spec.text] = spec
-        if precision_of(spec) in LOW_PRECISIONS:
+        if precision_of(spec) in (*LOW_PRECISIONS, "int8"):
             twin = spec.without(PRECISION)
             if not any(_is_same_build(twin, other) for other in (*specs, *with_twins.values())):
                 with_twins[twin.text] = twin

@@ -1,21 +1,26 @@
 """Giving each candidate its judge, and trying a failed port in lower precisions."""
 
+import dataclasses
 import functools
 
 from convcheck.engine.candidate import Candidate
 from convcheck.engine.checks import Checks
 from convcheck.engine.envelopes import Envelopes
 from convcheck.engine.ports import PortCandidate
+from convcheck.engine.quantized import StudyClient
 from convcheck.envelopes.envelope import MakeEnvelope
 from convcheck.errors import CheckStopped
+from convcheck.graph.decisions import quantizes_by_hand
 from convcheck.graph.narrowing import Precision
 from convcheck.graph.plan import Plan
+from convcheck.graph.quantized.ends import is_quantized
 from convcheck.judge.case import Case
 from convcheck.judge.equivalence import PortJudge
-from convcheck.judge.error_model import ErrorModel
+from convcheck.judge.error_model import ErrorModel, ErrorStats
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.judge.widening import widenings_for
+from convcheck.quantization.judge import QuantizedJudge, UnseenRounding
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import Tensors
 
@@ -37,13 +42,22 @@ class JudgeMaker:
     def judges_for(self, checks: Checks) -> dict[Candidate, Judge]:
         judges: dict[Candidate, Judge] = {}
         for backend in checks.built:
+            if backend.study is not None:
+                judges[backend] = self._quantized_judge(backend, backend.study)
+                continue
             # A plan changes the envelope only through the nodes that it keeps in float32.
             plan = backend.plan if backend.plan and backend.plan.nodes("float32") else None
             error_model = self._error_model(backend.precision, plan)
             widenings = widenings_for(error_model, functools.partial(self._rerun, backend))
             judges[backend] = Judge(error_model, widenings, shares_runtime=backend is checks.graph)
         for port in checks.ports:
-            judges[port] = self._port_judge(port, self._error_model(port.precision, None))
+            if port.study is None and port.is_quantized(self._model.pool) and self._has_float_source():
+                subject_for = functools.partial(port.subject_for, self._model, self._rules.judged)
+                port.study = StudyClient(self._model.pool, subject_for)
+            if port.study is None:
+                judges[port] = self._port_judge(port, self._error_model(port.precision, None))
+            else:
+                judges[port] = self._quantized_judge(port, port.study)
         return judges
 
     def precision_hint(self, port: PortCandidate, judge: Judge) -> str | None:
@@ -53,7 +67,7 @@ class JudgeMaker:
         has_tolerance = any("tolerance" in result.rules for result in results)
         if port.precision != "fp32" or port.stopped or judge.worst is None or has_tolerance or not is_near:
             return None
-        if all(result.only_dtype_differs for result in results):
+        if port.study is not None or all(result.only_dtype_differs for result in results):
             return None
         sample = judge.worst[1]
         reference = self._model.reference.outputs(sample)
@@ -76,6 +90,31 @@ class JudgeMaker:
         widenings = widenings_for(error_model, functools.partial(self._rerun, port))
         port_envelope = functools.partial(port.envelope, self._model, self._envelopes)
         return PortJudge(error_model, widenings, port_envelope, port.is_its_own_graph, known_to_fail)
+
+    def _has_float_source(self) -> bool:
+        """A port of a source that is quantized too should round as that does, and is judged like any other."""
+        translation = self._model.translations.try_graph_for(self._model.first.inputs)
+        if self._model.source.description.is_quantized or translation is None:
+            return not self._model.source.description.is_quantized
+        return not is_quantized(translation.graph) and not quantizes_by_hand(translation.graph)
+
+    def _quantized_judge(self, candidate: Candidate, study: StudyClient) -> Judge:
+        def restored(inputs: Tensors, reference: Tensors) -> Tensors | None:
+            try:
+                return study.run(inputs, "restored")
+            except CheckStopped:
+                return None
+
+        precision, rules = candidate.precision, self._rules.without_limits()
+        error_model = self._error_model(precision, None)
+        unlimited = dataclasses.replace(error_model, rules=rules)
+        if self._rules.tolerance is not None or self._rules.output_tolerances:
+            unlimited = dataclasses.replace(unlimited, label="without tolerances", stats=ErrorStats())
+        widenings = [UnseenRounding(study, "restored"), *widenings_for(unlimited, restored)]
+        restored_envelope = functools.partial(study.envelope, self._envelopes, "restored")
+        function = PortJudge(unlimited, widenings, restored_envelope, may_hide_overflow=lambda: False)
+        own = ErrorModel(functools.partial(study.envelope, self._envelopes, "quantized"), rules, precision)
+        return QuantizedJudge(error_model, study, function, Judge(own, [UnseenRounding(study, "quantized")]))
 
     def _error_model(self, precision: Precision, plan: Plan | None) -> ErrorModel:
         if (precision, plan) not in self._error_models:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from convcheck.data.probes.sizes import Declared
 from convcheck.engine.candidate import Candidate, History, Task
 from convcheck.engine.envelopes import Envelopes
 from convcheck.envelopes.envelope import Envelope, EnvelopeRequest, NoEnvelope
-from convcheck.errors import CheckStopped, brief
+from convcheck.errors import CheckStopped, Unsupported, brief
 from convcheck.graph.narrowing import HALVES, Precision
 from convcheck.plugins import Description
+from convcheck.quantization.study import Subject
 from convcheck.sources.client import SourceClient
 from convcheck.sources.identify import ModelRef
 from convcheck.sources.loaded import Intermediates
@@ -36,6 +37,8 @@ class PortCandidate(Candidate):
         super().__init__(name, precision)
         self.is_live = model.is_live
         self._model = model
+        self._is_quantized = True if precision == "int8" else None
+        """None until the port has loaded."""
         self._name_map = name_map
         self._port: SourceClient | None = None
         self._loading: Future[Description] | None = None
@@ -58,13 +61,31 @@ class PortCandidate(Candidate):
         waits_its_turn = self._port is None and not self.is_live
         port = self._started(pool)
         try:
-            return PortInputs(self.name, self._loaded(port), self._name_map)
+            description = self._loaded(port)
+            self._is_quantized = self._is_quantized or description.is_quantized
+            return PortInputs(self.name, description, self._name_map)
         except CheckStopped:  # Its first sample will stop it again, and the check gets its status then.
             return None
         finally:
             if waits_its_turn:  # It may not fit in RAM beside the others.
                 port.close()
                 self._port = None
+
+    def is_quantized(self, pool: WorkerPool) -> bool:
+        if self._is_quantized is None:
+            self._is_quantized = self.inputs(pool) is not None and bool(self._is_quantized)
+        return self._is_quantized
+
+    def subject_for(self, model: OpenModel, judged: Callable[[Tensors], Tensors], inputs: Tensors) -> Subject:
+        """Get its graph for a study, after it has run on these inputs. Raise `Unsupported` if either model has none."""
+        pairing = self._paired(self._started(model.pool), inputs)
+        source = model.translations.graph_for(inputs)
+        try:
+            own = self.own_translations(model).graph_for(pairing.feed(inputs))
+        except OSError as error:
+            raise Unsupported(brief(error)).as_accident() from error
+        ends = pairing.ends(inputs, judged(self._last_reference))
+        return Subject(own.path, source.path, ends, is_translated=not self.is_its_own_graph())
 
     def shares_draws(self) -> bool:
         return self._description is not None and self._description.can_share_draws
@@ -129,6 +150,8 @@ class PortCandidate(Candidate):
         """Compute an envelope of the port's own graph, with the source's names and layout."""
         port = self._started(model.pool)
         pairing = self._paired(port, inputs)
+        if pairing.is_scaled:
+            return NoEnvelope("it has whole numbers for some of the source's floats")
         try:
             translations = self.own_translations(model)
         except OSError as error:

@@ -12,6 +12,7 @@ from convcheck.engine.candidate import Candidate
 from convcheck.engine.checkpoint import Checkpoint
 from convcheck.engine.checks import Checks
 from convcheck.engine.envelopes import Envelopes
+from convcheck.engine.int8 import calibrate
 from convcheck.engine.judges import JudgeMaker
 from convcheck.engine.loop import GRAPH_SAMPLES, SampleLoop
 from convcheck.engine.ports import PortCandidate
@@ -24,7 +25,8 @@ from convcheck.graph.model import output_specs
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.judge.verdict import CheckContext, conclude
-from convcheck.progress import Progress
+from convcheck.progress import Progress, report_progress
+from convcheck.quantization.judge import QuantizedJudge
 from convcheck.results import WARNING, Check, Report
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import specs_of
@@ -64,7 +66,10 @@ class Run:
             resizing=self._resizing_outputs(),
             unshared_draws=reference.has_shared_draws and (reference.is_stored or not candidate.shares_draws()),
         )
-        check = conclude(candidate.blank_check(), self.judges[candidate], context)
+        judge = self.judges[candidate]
+        check = conclude(candidate.blank_check(), judge, context)
+        if isinstance(judge, QuantizedJudge) and judge.weighing is not None:
+            check = dataclasses.replace(check, quantized_layers=judge.weighing.layers)
         if candidate.stopped is None and check.samples < candidate.history.position:
             rested = f"after the first {GRAPH_SAMPLES} samples, this check ran only where a backend looked wrong"
             check = dataclasses.replace(check, notes=(*check.notes, rested))
@@ -139,6 +144,10 @@ def run_checks(
         envelopes.start()
     if remote is None:
         checks = checks.with_substitutes(model.pool)
+    if any(candidate.quantizes for candidate in checks.backends):
+        model = model.replayable()
+        with model.stopwatch.timing("calibrate"):
+            calibrate(model, checks.backends, progress)
     judge_maker = JudgeMaker(model, rules, envelopes)
     judges = judge_maker.judges_for(checks)
     identity = _identity(model, checks, rules) if checkpoint_folder else {}
@@ -160,6 +169,11 @@ def run_checks(
     loop = SampleLoop(model, judges, checkpoint, remote, progress, prober.seen, rules)
     for turn in turns:
         loop.run(turn)
+        for candidate in turn:
+            if isinstance(judge := judges[candidate], QuantizedJudge):
+                report_progress(progress, f"weighing the quantizers of {candidate.name}")
+                with model.stopwatch.timing("judge"):
+                    judge.weigh(is_on_generated_inputs=model.dataset.domains is not None)
         with model.stopwatch.timing("probe"):
             prober.run(turn)
         for port in turn.ports:

@@ -133,6 +133,12 @@ def rounds_to_whole_numbers(graph: Graph) -> bool:
     return any(node.op_type in ("Round", "Floor", "Ceil") for node in varying_nodes(graph))
 
 
+def quantizes_by_hand(graph: Graph) -> bool:
+    """Check whether the graph rounds floats and goes on with floats, and does not only compute indices."""
+    rounding = (node for node in varying_nodes(graph) if node.op_type == "Round")
+    return any(reader.op_type != "Cast" for node in rounding for reader in node.outputs[0].consumers())
+
+
 def quantized_outputs(graph: Graph) -> set[str]:
     """Name the outputs that hold quantized numbers. Other integer outputs hold ids or indices."""
     reached = outputs_after_quantizers(graph)

@@ -16,7 +16,7 @@ from convcheck.graph.origin import count_operators, describe, inherit_parent
 from convcheck.graph.plan import is_marked
 from convcheck.graph.precision import FLOAT_TYPES, cast_input, cast_result, reads_type, widen
 
-Precision = Literal["fp32", "fp16", "bf16", "tf32", "fp64"]
+Precision = Literal["fp32", "fp16", "bf16", "tf32", "fp64", "int8"]
 
 LOW_PRECISIONS = ("fp16", "bf16", "tf32")
 TF32_EPS = 2.0**-10
@@ -58,8 +58,9 @@ def with_precision(graph: Graph, precision: Precision) -> Narrowed:
     Nodes that do not depend on the inputs' values stay as they are, and their results are cast.
     tf32 has no dtype, so for tf32 the products are only marked. See `emulate_tf32`.
     The nodes in branches and loops are only marked too, which tells the envelope that a port may have converted them.
+    int8 needs calibration, so a graph gets its quantizers earlier, from `with_int8`.
     """
-    if precision == "fp32":
+    if precision in ("fp32", "int8"):
         return Narrowed(graph)
     if precision == "fp64":
         return Narrowed(_in_float64(graph), ("computed in float64; its outputs are rounded to the model's types",))

@@ -4,7 +4,7 @@
 """
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -23,6 +23,7 @@ WORDS: dict[Action, str] = {
     "torch": "run on torch",
 }
 VERSION = 1
+Magnitude = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
 class _Record(pydantic.BaseModel):
@@ -49,6 +50,8 @@ class Plan(_Record):
     fingerprint: str
     backend: str
     steps: tuple[Remedy, ...] = ()
+    ranges: tuple[tuple[str, Magnitude], ...] = pydantic.Field(default=(), exclude_if=lambda ranges: not ranges)
+    """For int8, each calibrated tensor with the magnitude that it is clipped at. Other plans lack the key."""
 
     def nodes(self, action: Action) -> set[str]:
         """Get the ids of the nodes that `action` applies to."""

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from convcheck.data.sample import Sample
 from convcheck.envelopes.allowance import LIMIT, Allowance
 from convcheck.envelopes.matching import in_order_of
+from convcheck.errors import counted
 from convcheck.graph.narrowing import LOW_PRECISIONS
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import ErrorModel, matches_roughly
 from convcheck.judge.exhibits import with_exhibit
+from convcheck.judge.loss import LossMeter
 from convcheck.judge.measure import Differences
 from convcheck.judge.outputs import OutputResult, shape_mismatch
 from convcheck.judge.padding import masks_that_cover
@@ -21,7 +23,7 @@ from convcheck.judge.refining import Refiner, Widening
 from convcheck.judge.sensitivity import unjudged_difference
 from convcheck.judge.task import Accuracy
 from convcheck.judge.together import Group
-from convcheck.results import Exhibit
+from convcheck.results import Exhibit, Loss
 from convcheck.tensors import Array, Tensors
 
 GROSS = 64 * LIMIT
@@ -44,12 +46,15 @@ class Judge:
         widenings: Sequence[Widening] = (),
         known_to_fail: bool = False,
         shares_runtime: bool = False,
+        measures_loss: bool = False,
     ) -> None:
         self.error_model = error_model
         self.samples = 0
         self.screened_samples = 0
         """The number of samples that passed against an estimate alone."""
         self.accuracy = Accuracy(error_model.rules.task)
+        rules = error_model.rules
+        self.meter = LossMeter(rules.gates, rules.task.output) if measures_loss or rules.gates else None
         self.outputs: dict[str, OutputResult] = {}
         self.follows_graph = True
         """Whether every output that failed would have passed against the outputs of the `graph` check."""
@@ -91,6 +96,10 @@ class Judge:
         """Why the check was judged more coarsely than it should have been."""
         return self.error_model.stats.accident
 
+    @property
+    def loss(self) -> Loss | None:
+        return self.meter.loss(self.accuracy) if self.meter is not None and self.samples else None
+
     def connections(self) -> list[object]:
         """List the objects that it uses which hold workers, and so cannot be saved with it."""
         return [self.error_model, *self.refiner.widenings]
@@ -98,6 +107,24 @@ class Judge:
     def notes(self) -> list[str]:
         """Say what a subclass has found beyond the outputs' results."""
         return []
+
+    def faults(self) -> list[str]:
+        """Describe what fails the check over all its samples, and not in one output."""
+        return [*self.accuracy.faults(), *(self.meter.faults() if self.meter is not None else ())]
+
+    def why_inconclusive(self) -> str | None:
+        """Say why its matching outputs prove nothing, or return None if they do."""
+        if self.meter is not None and not self.meter.has_measured_its_gates:
+            return "no sample had outputs that a gate could be measured on"
+        stats = self.error_model.stats
+        return None if stats.tolerances_only else stats.sensitivity.weakness()  # However loose, a tolerance decides.
+
+    def success(self) -> str:
+        return f"matches the reference on {counted(self.samples, 'sample')}"
+
+    def questions(self, case: Case, outputs: Tensors) -> list[tuple["Judge", Case, Tensors]]:
+        """List the comparisons that decide a sample, each as a judge, a reference and the outputs to hold against it."""
+        return [(self, case, outputs)]
 
     def add_sample(self, case: Case, outputs: Tensors) -> None:
         """Judge the check's outputs on one sample."""
@@ -109,15 +136,12 @@ class Judge:
         for name, reference in case.reference.items():
             self.outputs.setdefault(name, OutputResult(reference.shape, reference.dtype.name))
         if comparable := self._check_forms(case, outputs):
-            estimate = self.refiner.estimate(case)
-            if estimate is None:
-                self._judge_by_envelope(case, comparable)
-            else:
-                self._screen(case, comparable, estimate)
-            self._look_for_overflow(case)
+            self._judge_values(case, comparable)
         outputs = self._without_shared_faults(case, outputs)
         self.accuracy.add(case.sample, case.reference, outputs)
         self._add_differences(case, outputs)
+        if self.meter is not None:
+            self.meter.add(case.reference, outputs)
 
     def may_be_wrong(self, case: Case, outputs: Tensors) -> bool:
         """Return True if the outputs may be wrong, as far as can be told without computing an envelope."""
@@ -140,6 +164,17 @@ class Judge:
         self._rechecks = []
         self._judge_group()
 
+    def _judge_values(self, case: Case, outputs: Tensors) -> None:
+        estimate = self.refiner.estimate(case)
+        if estimate is None:
+            self._judge_by_envelope(case, outputs)
+        else:
+            self._screen(case, outputs, estimate)
+        self._look_for_overflow(case)
+
+    def _resized_by_rounding(self, case: Case, outputs: Tensors) -> set[str]:
+        return self.error_model.resized_by_a_tie(case, outputs)
+
     def _look_for_overflow(self, case: Case) -> None:
         if not self.error_model.stats.tolerances_only:
             self.error_model.look_for_overflow(case)
@@ -158,7 +193,7 @@ class Judge:
         """Fail each output that is missing or has the wrong shape or dtype. Return those whose values can be judged."""
         resized_by_a_tie: set[str] = set()
         if not any(result.shape_mismatch for result in self.outputs.values()):
-            resized_by_a_tie = self.error_model.resized_by_a_tie(case, outputs)
+            resized_by_a_tie = self._resized_by_rounding(case, outputs)
         comparable = {}
         for name, reference in case.reference.items():
             result = self.outputs[name]

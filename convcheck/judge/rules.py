@@ -9,6 +9,7 @@ from convcheck.envelopes.matching import RowAxes, detection_axes, find_row_axes,
 from convcheck.errors import UsageError, listing, suggestion
 from convcheck.graph.model import Graph
 from convcheck.judge.case import Case
+from convcheck.judge.loss import Gates
 from convcheck.judge.padding import padding_of, without_padding
 from convcheck.judge.task import Task
 from convcheck.tensors import Tensors, show_shape
@@ -32,6 +33,11 @@ class Rules:
     ignore: tuple[str, ...] = ()
     mask_by: str | None = None
     """The input that is 0 at the positions which are not judged."""
+    gates: Gates = field(default_factory=Gates)
+
+    def without_limits(self) -> "Rules":
+        """Keep only the rules that say what is compared."""
+        return Rules(row_axes=self.row_axes, only=self.only, ignore=self.ignore, mask_by=self.mask_by)
 
     def judged(self, outputs: Tensors) -> Tensors:
         """Keep the outputs that `only` and `ignore` leave."""
@@ -61,7 +67,7 @@ class Rules:
         if self.any_order:
             arguments["any_order"] = list(self.any_order)
         selection = {"only": list(self.only), "ignore": list(self.ignore), "mask_by": self.mask_by}
-        return arguments | {name: value for name, value in selection.items() if value}
+        return arguments | self.gates.as_arguments() | {name: value for name, value in selection.items() if value}
 
     def for_model(self, graph: Graph | None, inputs: Tensors, reference: Tensors) -> "Rules":
         """Fit the rules to a model, given one sample of it. Raise `UsageError` if they do not fit."""

@@ -1,5 +1,6 @@
 """Top-1 and top-5 accuracy against class labels, for a check and for the reference on the same samples."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from convcheck.tensors import Array, Tensors, is_float, show_shape
 
 _MAX_CHANGES_LISTED = 100
 _TOP_K = 5
+_DEVIATIONS_FOR_95_PERCENT = 1.96
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Accuracy:
     changed: int = 0
     """The number of rows whose predicted class is not the reference's. `changes` lists the first of them."""
     changes: list[Change] = field(default_factory=list)
+    lost: int = 0
+    """The number of rows that only the reference gets right."""
     note: str = ""
     """A note for the report on why the given labels could not be used."""
 
@@ -63,6 +67,7 @@ class Accuracy:
         self.rows += len(labels)
         expected = self._count_hits("reference_", reference[name], labels)
         got = self._count_hits("", outputs[name], labels)
+        self.lost += int(((expected == labels) & (got != labels)).sum())
         changed_rows = np.flatnonzero(got != expected)
         self.changed += len(changed_rows)
         for row in changed_rows[: _MAX_CHANGES_LISTED - len(self.changes)]:
@@ -84,6 +89,16 @@ class Accuracy:
             return {}
         shares = {key: self.hits[key] / self.rows for key in sorted(self.hits, key=len)}
         return {**shares, "labelled": self.rows, "changed": self.changed}
+
+    def drop(self) -> tuple[float, tuple[float, float]] | None:
+        """Give the drop of top-1 accuracy, and Agresti and Min's 95% confidence interval for paired rows."""
+        if not self.rows:
+            return None
+        net = self.hits["reference_top1"] - self.hits["top1"]
+        gained = self.lost - net
+        rows = self.rows + 2
+        margin = _DEVIATIONS_FOR_95_PERCENT * math.sqrt(self.lost + gained + 1 - net**2 / rows) / rows
+        return net / self.rows, (max(net / rows - margin, -1.0), min(net / rows + margin, 1.0))
 
     def faults(self) -> list[str]:
         """Describe each limit on accuracy that the check misses."""

@@ -37,7 +37,7 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
     """
     stopped = context.stopped
     failed = [name for name in judge.failed if _is_at_fault(name, judge.outputs[name], context)]
-    faults = [*_whole_check_faults(judge, context), *_output_faults(judge, failed), *judge.accuracy.faults()]
+    faults = [*_whole_check_faults(judge, context), *_output_faults(judge, failed), *judge.faults()]
     why_inconclusive = _why_inconclusive(judge, context)
     doubt = next(
         (f"output '{name}' {_doubt_of(result)}" for name, result in judge.outputs.items() if result.doubt), None
@@ -60,7 +60,7 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
         message = why_inconclusive or str(doubt)
     else:
         status = "pass"
-        message = f"matches the reference on {counted(judge.samples, 'sample')}"
+        message = judge.success()
         if weakness := judge.error_model.stats.sensitivity.weakness():
             notes.append(f"under the given tolerance, {weakness}")
 
@@ -89,6 +89,7 @@ def conclude(blank: Check, judge: Judge, context: CheckContext) -> Check:
         notes=tuple(notes),
         traceback="" if stopped is None else stopped.traceback,
         exhibits=tuple(judge.exhibits),
+        loss=judge.loss,
     )
 
 
@@ -124,10 +125,7 @@ def _why_inconclusive(judge: Judge, context: CheckContext) -> str | None:
         return "no sample ran"
     if judge.is_all_masked:
         return "the input of --mask-by is 0 everywhere, so no position was judged"
-    stats = judge.error_model.stats
-    if stats.tolerances_only:  # The user's own tolerance decides, however loose it is.
-        return None
-    return stats.sensitivity.weakness()
+    return judge.why_inconclusive()
 
 
 def _whole_check_faults(judge: Judge, context: CheckContext) -> list[str]:

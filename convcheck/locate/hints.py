@@ -12,6 +12,7 @@ from convcheck.diagnose.ends import suspects_at_the_ends
 from convcheck.diagnose.mistakes import Mistake
 from convcheck.diagnose.network import Outlet
 from convcheck.engine.ports import PortCandidate
+from convcheck.engine.quantized import StudyClient
 from convcheck.errors import CheckStopped, UsageError, counted, listing
 from convcheck.graph import decisions
 from convcheck.graph.model import all_nodes
@@ -69,7 +70,6 @@ class MistakeFinder:
         model, fed = self._model, self._pairing.feed(self._inputs)
         if self._candidate.translation(model, self._inputs) is None:
             return Diagnosis()
-        worker = model.pool.spawn("diagnosis", Diagnoser)
         try:
             ours = model.translations.by_layers(self._inputs, self._runner.new_path(".onnx"))
             theirs = self._candidate.own_translations(model).by_layers(fed, self._runner.new_path(".onnx"))
@@ -86,8 +86,26 @@ class MistakeFinder:
             source = Side(ours.path, self._inputs, reference, {name: Outlet(name) for name in names})
             outlets = {name: Outlet(own, moves.get(own)) for name, own in names.items()}
             port = Side(theirs.path, self._pairing.feed(self._inputs, rounds=False), got, outlets)
-            seconds = self._runner.seconds_left
-            timeout = Timeout(seconds + model.pool.start_timeout, "comparing the two graphs")
+        except CheckStopped:
+            return Diagnosis()
+        return self._diagnose(source, port)
+
+    def without_its_quantizers(self, study: StudyClient) -> Diagnosis:
+        """Hold a quantized port's restored graph against the source's."""
+        ours = self._model.translations.by_layers(self._inputs, self._runner.new_path(".onnx"))
+        if ours is None:
+            return Diagnosis()
+        got = study.run(self._inputs, "restored")
+        outlets = {name: Outlet(name) for name in got}
+        source = Side(ours.path, self._inputs, self._model.source.run(self._inputs), outlets)
+        return self._diagnose(source, Side(study.file(self._inputs, "restored"), self._inputs, got, outlets))
+
+    def _diagnose(self, source: Side, port: Side) -> Diagnosis:
+        pool = self._model.pool
+        worker = pool.spawn("diagnosis", Diagnoser)
+        seconds = self._runner.seconds_left
+        timeout = Timeout(seconds + pool.start_timeout, "comparing the two graphs")
+        try:
             return worker.call(timeout, Diagnoser.diagnose, source, port, self._runner.new_path(".tensors"), seconds)
         except CheckStopped:  # The other searches do not need both graphs.
             return Diagnosis()

@@ -9,11 +9,12 @@ from convcheck.engine.judges import LOWER_PRECISION
 from convcheck.engine.ports import PortCandidate
 from convcheck.engine.running import Run
 from convcheck.errors import Failed
-from convcheck.locate import regions
+from convcheck.locate import quantized, regions
 from convcheck.locate.locator import LocateOptions, Subject
 from convcheck.locate.outcome import Files, Outcome
 from convcheck.locate.strategies import LOCATORS
 from convcheck.progress import Progress, report_progress
+from convcheck.quantization.judge import QuantizedJudge
 from convcheck.results import Check, Report
 
 
@@ -33,6 +34,8 @@ def locate(run: Run, options: LocateOptions, progress: Progress | None = None) -
                 check = regions.with_regions_judged(check, locator.outcome.regions)
                 folder_name = folder_names.fresh(check.name.partition(":")[0].rpartition("/")[2])
                 check = _with_outcome(check, locator.outcome, folder_name, files)
+            if isinstance(judge := run.judges[candidate], QuantizedJudge) and options.search:
+                check = quantized.with_culprits(check, judge, is_port=isinstance(candidate, PortCandidate))
             checks.append(check)
             if not run.keeps_workers:
                 candidate.close()
@@ -63,7 +66,12 @@ def _failing_sample(run: Run, candidate: Candidate, check: Check, options: Locat
         # A port that raises gives no tensors to compare, and its error already says where.
         return failure.sample if failure.finding.judge or not isinstance(candidate, PortCandidate) else None
     judge = run.judges[candidate]
-    if judge.worst is not None:
+    if isinstance(judge, QuantizedJudge):  # Its loss has no sample of its own, and needs no search.
+        if isinstance(candidate, PortCandidate) and judge.has_bug:
+            return judge.function.worst[1] if judge.function.worst else run.model.first
+        if judge.runtime.worst is not None:
+            return judge.runtime.worst[1]
+    elif judge.worst is not None:
         return judge.worst[1]
     if judge.overflowed_on is not None:
         return judge.overflowed_on

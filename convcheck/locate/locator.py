@@ -70,6 +70,8 @@ class Locator(ABC, Generic[_C]):
 
     def __init__(self, run: Run, candidate: _C, subject: Subject, options: LocateOptions) -> None:
         self.model = run.model
+        failure = run.probe_failure(candidate)
+        self.judge = (failure and failure.finding.judge) or run.judges[candidate]
         self.rules = run.judges[candidate].error_model.rules
         self.candidate = candidate
         self.subject = subject
@@ -111,7 +113,7 @@ class Locator(ABC, Generic[_C]):
 
     def cutter(self) -> Cutter:
         """Make a cutter for the graph that takes the sample."""
-        return Cutter(self.model.translations.graph_for(self.subject.sample.inputs).graph)
+        return Cutter(self.candidate.graphs_of(self.model.translations).graph_for(self.subject.sample.inputs).graph)
 
     def _out_of_time_message(self) -> str:
         message = f"the search ran out of its {self.options.seconds:g} s"

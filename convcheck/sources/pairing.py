@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from convcheck.errors import Crashed, Failed, UsageError, listing
+from convcheck.graph.quantized.ends import End, Ends, Scaling
 from convcheck.plugins import Description, Runner, ShapeRange
 from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape
 
@@ -57,6 +58,8 @@ class Pairing:
         self._outputs: dict[str, str] | None = None
         self._layout: _Layout | None = None
         self._transposed_inputs: set[str] = set()
+        self.is_scaled = False
+        """Whether the port has whole numbers for some of the source's floats."""
 
     def run(self, runner: Runner, inputs: Tensors, reference: Tensors) -> Tensors:
         """Run the port, and return its outputs under the names and in the layout of the reference."""
@@ -75,7 +78,7 @@ class Pairing:
         """Give the port's outputs, or arrays of their names and shapes, the names and the layout of the reference."""
         assert self._outputs is not None
         return {
-            ours: self._in_source_layout(results[theirs], reference[ours])
+            ours: self._in_source_layout(self._real(theirs, results[theirs], reference[ours]), reference[ours])
             for ours, theirs in self._outputs.items()
             if theirs in results and ours in reference
         }
@@ -96,6 +99,23 @@ class Pairing:
     def output_names(self) -> dict[str, str]:
         """The port's name for each of the source's outputs that it has, once it has run."""
         return self._outputs or {}
+
+    def ends(self, inputs: Tensors, reference: Tensors) -> Ends:
+        """Describe all that `run` does to the port's inputs and outputs, once it has run."""
+        layout = self._layout
+        moved = {name for name, *_ in self.channel_moves}
+
+        def end(name: str, array: Array, scalings: Mapping[str, Scaling], is_moved: bool) -> End:
+            move = (layout.port_axis, layout.source_axis, array.ndim) if layout is not None and is_moved else None
+            return End(name, array.dtype.name, scalings.get(name) if is_float(array.dtype) else None, move)
+
+        port = self._port
+        fed = {ours: spec.name for ours, spec in (self._inputs or {}).items()}
+        given = {ours: theirs for ours, theirs in self.output_names.items() if ours in reference}
+        return Ends(
+            {ours: end(fed[ours], inputs[ours], port.input_scalings, ours in self._transposed_inputs) for ours in fed},
+            {ours: end(given[ours], reference[ours], port.output_scalings, given[ours] in moved) for ours in given},
+        )
 
     def source_names(self) -> dict[str, str]:
         """Map the port's input names to the source's."""
@@ -126,8 +146,8 @@ class Pairing:
         """Map the reference's output names to those of `results`."""
 
         def fits(ours: str, theirs: str) -> bool:
-            result = self._in_source_layout(results[theirs], reference[ours])
             expected = reference[ours]
+            result = self._in_source_layout(self._real(theirs, results[theirs], expected), expected)
             is_halved = is_float(result.dtype) and is_float(expected.dtype) and result.dtype.itemsize == 2
             return result.shape == expected.shape and (result.dtype == expected.dtype or is_halved)
 
@@ -206,6 +226,9 @@ class Pairing:
         """Cast an input to the port's type. Ports often narrow one, as from int64 token ids to int32."""
         if spec.dtype in (None, array.dtype.name):
             return array
+        if (scaling := self._port.input_scalings.get(spec.name)) is not None and is_float(array.dtype):
+            self._note_scaling(f"input '{spec.name}'", scaling)
+            return scaling.quantize(array)
         with np.errstate(over="ignore"):
             cast = array.astype(np.dtype(spec.dtype))
         port_type = f"the port's input '{spec.name}' is {spec.dtype}"
@@ -215,6 +238,21 @@ class Pairing:
         if note not in self.notes:
             self.notes.append(note)
         return cast
+
+    def _real(self, name: str, result: Array, reference: Array) -> Array:
+        scaling = self._port.output_scalings.get(name)
+        if scaling is None or not is_float(reference.dtype) or is_float(result.dtype):
+            return result
+        self._note_scaling(f"output '{name}'", scaling)
+        return scaling.dequantize(result).astype(reference.dtype)
+
+    def _note_scaling(self, tensor: str, scaling: Scaling) -> None:
+        self.is_scaled = True
+        parameters = f"scale {scaling.scale:.6g} and zero point {scaling.zero_point}"
+        if (
+            note := f"the port's {tensor} is {scaling.dtype}, and is converted with its {parameters}"
+        ) not in self.notes:
+            self.notes.append(note)
 
     def _in_source_layout(self, result: Array, reference: Array) -> Array:
         return self._layout.to_source(result) if self._layout and self._is_transposed(result, reference) else result
@@ -232,7 +270,9 @@ class Pairing:
         def fits(ours: str, theirs: str) -> bool:
             spec = specs[theirs]
             array = inputs[ours]
-            if spec.dtype is not None and _is_integral(np.dtype(spec.dtype)) != _is_integral(array.dtype):
+            is_whole = spec.dtype is not None and _is_integral(np.dtype(spec.dtype))
+            is_scaled = theirs in self._port.input_scalings and is_float(array.dtype)
+            if spec.dtype is not None and not is_scaled and is_whole != _is_integral(array.dtype):
                 return False
             return spec.admits(array.shape) or _layout_that_fits(spec, array) is not None
 

@@ -44,6 +44,8 @@ class SampleOptions:
     """The ranges of values from `--range`, each with the name that it gives."""
     ports: Callable[[], Sequence[PortInputs]] = tuple
     """Gets the inputs of the ports that the samples are for. It waits for them to load."""
+    calibration: Reader | None = None
+    """What reads the data of `--calibration`."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,10 @@ class Translations:
         self._exports: dict[object, Path] = {}
         self._failures: dict[object, Unsupported] = {}
 
+    def settings(self) -> str:
+        """Describe what its graphs depend on, apart from the source."""
+        return ""
+
     def graph_for(self, inputs: Tensors) -> Translation:
         """Get a translation that takes these inputs. Raise `Unsupported` if the source cannot be translated."""
         for translation in self._translations:

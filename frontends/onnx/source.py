@@ -11,6 +11,7 @@ from convcheck.graph.draws import with_shared_draws
 from convcheck.graph.finish import finish
 from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, name_of, spec_of, varying_nodes
 from convcheck.graph.origin import Origin, origin_of
+from convcheck.graph.quantized import ends
 from convcheck.graph.symbolic.sizes import without_formulas
 from convcheck.plugins import Backend, Description, Intermediate, LoadOptions, Source
 from convcheck.tensors import Tensors, leaf_paths, to_array
@@ -71,6 +72,9 @@ class OnnxSource(Source):
             libraries=("onnxruntime",),
             is_graph=True,
             can_share_draws=True,
+            is_quantized=ends.is_quantized(self._graph),
+            input_scalings=ends.input_scalings(self._graph),
+            output_scalings=ends.output_scalings(self._graph),
         )
 
     def fingerprint(self) -> str:

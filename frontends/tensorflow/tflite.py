@@ -11,8 +11,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from convcheck.errors import Unsupported, UsageError, brief, listing
 from convcheck.graph.model import Graph
+from convcheck.graph.quantized.ends import Scaling
 from convcheck.plugins import Description, Intermediate, Source
-from convcheck.tensors import Tensors, TensorSpec
+from convcheck.tensors import Array, Tensors, TensorSpec
 
 from .calling import with_named_batch
 from .layers import scope_origin
@@ -46,7 +47,16 @@ class TFLiteSource(Source):
 
     def describe(self) -> Description:
         specs = tuple(_spec(name, detail) for name, detail in self._inputs.items())
-        return Description("litert", "TFLite", specs, libraries=("ai-edge-litert", "tf2onnx"), took=("signature",))
+        return Description(
+            "litert",
+            "TFLite",
+            specs,
+            libraries=("ai-edge-litert", "tf2onnx"),
+            took=("signature",),
+            is_quantized=any(_scales_of(detail).size for detail in self._interpreter.get_tensor_details()),
+            input_scalings=_scalings(self._inputs),
+            output_scalings=_scalings(self._outputs),
+        )
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self._path.read_bytes()).hexdigest()
@@ -79,6 +89,18 @@ class TFLiteSource(Source):
 def _tensor_names(details: dict[str, Any]) -> dict[str, str]:
     """Map the name of each input or output to the name of its tensor in the file."""
     return {name: detail["name"] for name, detail in details.items()}
+
+
+def _scales_of(detail: dict[str, Any]) -> Array:
+    return np.asarray(detail["quantization_parameters"]["scales"])
+
+
+def _scalings(details: dict[str, Any]) -> dict[str, Scaling]:
+    return {
+        name: Scaling(detail["quantization"][0], detail["quantization"][1], np.dtype(detail["dtype"]).name)
+        for name, detail in details.items()
+        if _scales_of(detail).size == 1 and np.dtype(detail["dtype"]).kind in "iu"
+    }
 
 
 def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from convcheck.graph.finish import finish
+from convcheck.graph.finish import finish, remove_dead_nodes
 from convcheck.graph.lowering.rewriter import Rewriter, apply
 from convcheck.graph.model import Graph, Node, Value, all_nodes, attribute, name_of, reads
 from convcheck.graph.origin import Origin, keep_source_name
@@ -41,7 +41,17 @@ def from_function(function: Any, inputs: list[str], outputs: list[str], find_ori
 def from_tflite(path: Path, inputs: dict[str, str], outputs: dict[str, str]) -> Graph:
     """Translate a .tflite file. `inputs` and `outputs` map the graph's names to those of the file's tensors."""
     graph = private_tf2onnx.convert_tflite(path, list(inputs.values()), list(outputs.values()))
-    return _tidy(graph, list(inputs), list(outputs), scope_origin)
+    return _with_exact_biases(_tidy(graph, list(inputs), list(outputs), scope_origin))
+
+
+def _with_exact_biases(graph: Graph) -> Graph:
+    """tf2onnx quantizes every float operand of a dynamic-range layer, but LiteRT adds the bias as it is."""
+    for node in [node for node in graph.graph if node.op_type == "DynamicQuantizeLinear"]:
+        if (bias := reads(node)[0]).const_value is not None:
+            for reader in node.outputs[0].consumers():
+                reader.outputs[0].replace_all_uses_with(bias)
+    remove_dead_nodes(graph)
+    return graph
 
 
 def intermediate_tensors(function: Any, inputs: Tensors, find_origin: OriginFinder) -> list[Intermediate]:

@@ -15,6 +15,10 @@ _PARTITION_HEIGHT = 28
 _MAX_BARS = 450
 _MAX_MARKS = 20
 _MIN_EXPONENT = -9
+_MAX_SHARES = 12
+_SHARE_PITCH = 18
+_SHARE_WIDTH = 560
+_LABEL_LENGTH = 48
 
 
 def gauge_percent(z: float) -> float:
@@ -92,6 +96,23 @@ def _ticks(max_exponent: int) -> list[tuple[float, str]]:
     stride = max(3, math.ceil(decades / 4))
     exponents = range(max_exponent, _MIN_EXPONENT - 1, -stride)
     return [(round(_HEIGHT * (max_exponent - exponent) / decades, 1), f"1e{exponent}") for exponent in exponents]
+
+
+def share_bars(check: Check) -> list[Bar]:
+    """Make a horizontal bar for each of the quantized layers that cause the most error. `x` is where its row starts."""
+    layers = check.quantized_layers[:_MAX_SHARES]
+    largest = max(layer.share for layer in layers) or 1
+    blamed = {culprit.nodes[0] for culprit in check.culprits if culprit.nodes}
+    return [
+        Bar(
+            x=row * _SHARE_PITCH,
+            width=round(max(_SHARE_WIDTH * layer.share / largest, 1), 1),
+            height=_SHARE_PITCH - 5,
+            title=f"{layer.module or layer.node} ({layer.op})"[-_LABEL_LENGTH:],
+            css_class="culprit" if layer.node in blamed else "",
+        )
+        for row, layer in enumerate(layers)
+    ]
 
 
 def partition_bars(places: Sequence[int], check: Check) -> list[Bar]:

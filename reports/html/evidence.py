@@ -11,10 +11,12 @@ from ..tables import (
     ACCURACY_COLUMNS,
     ERROR_COLUMNS,
     LAYER_COLUMNS,
+    QUANTIZED_COLUMNS,
     accuracy_rows,
     error_cells,
     format_number,
     layer_row,
+    quantized_row,
 )
 
 _OUTPUTS_SHOWN = 12
@@ -48,6 +50,11 @@ def layers_table(check: Check) -> Table:
     measured = [layer for layer in check.layers if layer.local_z]
     measured.sort(key=lambda layer: layer.local_z or 0, reverse=True)
     return Table(LAYER_COLUMNS, [layer_row(layer) for layer in measured[:_ROWS_SHOWN]], text_columns=3)
+
+
+def quantized_table(check: Check) -> Table:
+    rows = [quantized_row(layer) for layer in check.quantized_layers[:_ROWS_SHOWN]]
+    return Table(QUANTIZED_COLUMNS, rows, text_columns=3)
 
 
 def worst_outputs(check: Check) -> list[Output]:

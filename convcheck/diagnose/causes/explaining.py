@@ -14,7 +14,6 @@ from convcheck.diagnose.causes.proving import prove, stated_differences
 from convcheck.diagnose.causes.settings import settings_of
 from convcheck.diagnose.differences import Difference, here_and_there
 from convcheck.diagnose.gaps import Bridge
-from convcheck.diagnose.layouts import distance
 from convcheck.diagnose.mistakes import NEVER_LOADED, Mistake, Proof
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
@@ -22,6 +21,7 @@ from convcheck.diagnose.weights import slots_of
 from convcheck.errors import listing
 from convcheck.graph.model import Node, Value, name_of, spec_of
 from convcheck.graph.origin import Origin, origin_of
+from convcheck.layouts import distance
 from convcheck.tensors import Array
 
 _ROUNDING = 5e-5

@@ -7,12 +7,12 @@ import numpy as np
 
 from convcheck.diagnose import operators
 from convcheck.diagnose.differences import Difference
-from convcheck.diagnose.layouts import distance, layouts_between, squeezed
 from convcheck.diagnose.mistakes import NEVER_LOADED
 from convcheck.diagnose.region import Edit, Region
 from convcheck.diagnose.weights import Slot, WeightIndex, slots_of
 from convcheck.graph.model import Node, attribute, constant
 from convcheck.graph.origin import origin_of
+from convcheck.layouts import distance, layouts_between, squeezed
 from convcheck.tensors import Array
 
 _GATES = {"LSTM": ("input", "output", "forget", "cell"), "GRU": ("update", "reset", "new")}

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from convcheck.diagnose import operators
 from convcheck.diagnose.differences import Difference
-from convcheck.diagnose.layouts import distance, distinct_layouts, sketch_of, squeezed
 from convcheck.diagnose.region import Edit, Region
 from convcheck.diagnose.walk import Walk
 from convcheck.graph.model import Node, Value, reads, spec_of
 from convcheck.graph.origin import origin_of
+from convcheck.layouts import distance, distinct_layouts, sketch_of, squeezed
 from convcheck.tensors import Array
 
 _MAX_GUESSES = 200

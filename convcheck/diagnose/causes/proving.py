@@ -8,9 +8,9 @@ from convcheck.diagnose.causes.loading import weight_differences, weight_guesses
 from convcheck.diagnose.causes.order import order_differences, order_guesses
 from convcheck.diagnose.causes.settings import setting_differences, setting_guesses
 from convcheck.diagnose.differences import Difference
-from convcheck.diagnose.layouts import distance, find_layout
 from convcheck.diagnose.region import Region
 from convcheck.diagnose.walk import Match, Walk
+from convcheck.layouts import distance, find_layout
 
 _MAX_SUBSETS = 64
 

@@ -18,6 +18,7 @@ from convcheck.errors import CheckStopped, listing
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.progress import Progress, report_progress
+from convcheck.quantization.judge import QuantizedJudge
 from convcheck.sources.opening import OpenModel
 
 
@@ -111,7 +112,10 @@ class Prober:
         # State shows in a second sample, so the user's data needs repeating only if it has none.
         needs_repeat = isinstance(candidate, PortCandidate) and self._judges[candidate].samples == 1
         is_wanted = self._is_on or (self._rules.probe is None and needs_repeat)
-        has_failed = self._judges[candidate].failed or candidate.history.info.fault
+        judge = self._judges[candidate]
+        has_failed = bool(judge.failed or candidate.history.info.fault)
+        if isinstance(judge, QuantizedJudge):
+            has_failed = has_failed or judge.has_bug or bool(judge.why_unexamined)
         return is_wanted and not (has_failed or reference.nondeterministic or has_other_draws)
 
     def _own_watcher(self, candidate: Candidate) -> Watcher | None:

@@ -33,7 +33,7 @@ class ProbeTrials:
     def __init__(self, model: OpenModel, judges: Mapping[Candidate, Judge], rules: Rules, envelopes: Envelopes) -> None:
         self._model = model
         self._judges = judges
-        self._rules = Rules(row_axes=rules.row_axes, only=rules.only, ignore=rules.ignore, mask_by=rules.mask_by)
+        self._rules = rules.without_limits()
         self._envelopes = envelopes
         self._cases: dict[object, Case | str] = {}
         self._kept_bytes = 0
@@ -57,8 +57,7 @@ class ProbeTrials:
             case = dataclasses.replace(case, graph_outputs=outputs)
             if _key_of(probe) in self._cases:
                 self._cases[_key_of(probe)] = case
-        scores = rough_scores(self._judges[candidate], self._model.reference.first, case.reference, outputs)
-        suspects = [name for name, z in scores.items() if z > LOOKS_RIGHT]
+        suspects = self._suspects(candidate, case, outputs)
         if not suspects:
             return Finding("pass")
         maker = JudgeMaker(self._model, self._rules, self._envelopes)
@@ -75,8 +74,18 @@ class ProbeTrials:
         outputs = self._run(candidate, probe, case)
         if isinstance(outputs, Finding):
             return True if outputs.status == "fail" else None
-        scores = rough_scores(self._judges[candidate], self._model.reference.first, case.reference, outputs)
-        return max(scores.values()) > LOOKS_RIGHT
+        return bool(self._suspects(candidate, case, outputs))
+
+    def _suspects(self, candidate: Candidate, case: Case, outputs: Tensors) -> list[str]:
+        """Name the outputs that look wrong. A quantized check's are judged together, as none equals the reference."""
+        first = self._model.reference.first
+        suspects = [
+            name
+            for judge, asked, got in self._judges[candidate].questions(case, outputs)
+            for name, z in rough_scores(judge, first, asked.reference, got).items()
+            if z > LOOKS_RIGHT
+        ]
+        return list(case.reference) if suspects and candidate.study is not None else suspects
 
     def _case(self, probe: Probe) -> Case | str:
         """Get a probe with its reference, or the reason why it has none."""

@@ -6,16 +6,18 @@ import functools
 from convcheck.build.backends import GRAPH_SPEC
 from convcheck.build.client import BuilderClient
 from convcheck.engine.ports import PortCandidate
+from convcheck.engine.quantized import StudyClient
 from convcheck.errors import counted
 from convcheck.graph import storage
 from convcheck.graph.model import weight_bytes
-from convcheck.locate import layers, port_reproducers
+from convcheck.locate import layers, port_reproducers, quantized
 from convcheck.locate.divergence import Divergence, OtherModel, Segment
 from convcheck.locate.hints import MistakeFinder, culprit_from
 from convcheck.locate.locator import Locator
 from convcheck.locate.outcome import culprit_of, is_or_are
 from convcheck.locate.parts import Values
 from convcheck.locate.runner import OutOfTime
+from convcheck.quantization.judge import QuantizedJudge
 from convcheck.results import Culprit
 from convcheck.sources.loaded import Intermediates
 
@@ -28,6 +30,9 @@ class PortLocator(Locator[PortCandidate]):
 
     def examine(self) -> None:
         try:
+            if isinstance(self.judge, QuantizedJudge) and self.candidate.study is not None:
+                self._examine_quantized(self.judge, self.candidate.study)
+                return
             if self.subject.needs_search:
                 self._name_mistakes()
             self._compare_tensors(blames=self.subject.needs_search and not self.outcome.culprits)
@@ -46,6 +51,29 @@ class PortLocator(Locator[PortCandidate]):
             raise OutOfTime
         for mistake in () if diagnosis.mistakes else finder.at_its_ends():
             self._add(culprit_from(mistake))
+
+    def _examine_quantized(self, judge: QuantizedJudge, study: StudyClient) -> None:
+        inputs = self.subject.sample.inputs
+        if self.subject.needs_search:
+            for culprit in quantized.wrong_constants(judge, "port"):
+                self._add(culprit)
+            if judge.function.failed:
+                self._name_mistakes_behind_quantizers(study)
+            elif not judge.has_bug and self.candidate.is_its_own_graph():
+                for layer, kernel in study.wrong_kernels(inputs):
+                    self._add(quantized.of_kernel(layer, kernel))
+            if not self.outcome.culprits:
+                self._add(quantized.of_whole_model(judge))
+        if self.options.asks_for_details:
+            self._compare_tensors(blames=False)
+
+    def _name_mistakes_behind_quantizers(self, study: StudyClient) -> None:
+        finder = MistakeFinder(self.model, self.candidate, self.subject.sample.inputs, self.runner, self.rules)
+        diagnosis = finder.without_its_quantizers(study)
+        for mistake in diagnosis.mistakes:
+            self._add(culprit_from(mistake))
+        if not diagnosis.is_complete:
+            raise OutOfTime
 
     @functools.cached_property
     def _serialized_source(self) -> bytes | None:

@@ -1,0 +1,1 @@
+"""Reading a quantized graph as a float one with quantizers, and making one."""

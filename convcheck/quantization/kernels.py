@@ -1,0 +1,106 @@
+"""Finding the layers of a quantized ONNX file that its runtime computes wrongly, each on exact inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from convcheck import registry
+from convcheck.errors import Unsupported
+from convcheck.graph.cut import cut
+from convcheck.graph.decisions import exposing
+from convcheck.graph.model import Graph, Node, constant, name_of, reads, spec_of, varying_nodes
+from convcheck.graph.quantized.ends import is_quantized_node
+from convcheck.plugins import Backend
+from convcheck.tensors import Array, Tensors
+
+_RUNTIME = "onnxruntime"
+_CONVERSIONS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear"})
+_FUSED_BEFORE_A_QUANTIZER = frozenset({"Relu", "Clip", "Add", "QuantizeLinear"})
+_MOST_STEPS = 1.5
+"""A right kernel may round to the next step."""
+_FLOAT_ERROR = 1e-3
+
+
+@dataclass(frozen=True)
+class WrongKernel:
+    node: str
+    """Its id in the port."""
+    max_abs: float
+    relative: float
+    share: float
+    """The share of its results that are wrong."""
+    cause: str
+
+
+def wrong_kernels(graph: Graph, inputs: Tensors) -> list[WrongKernel]:
+    """List them, the worst first. Raise `Unsupported` if the graph cannot be evaluated exactly."""
+    runtime: Backend = registry.backend_class(_RUNTIME)()
+    parts = {node: _kernel_of(node, graph) for node in varying_nodes(graph) if _is_kernel(node)}
+    needed = {name_of(value) for part in parts.values() for value in part.graph.inputs} - inputs.keys()
+    values = inputs | _exactly(exposing(graph, needed), inputs)
+    found = []
+    for node, part in parts.items():
+        fed = {name_of(value): values[name_of(value)].astype(spec_of(value).dtype) for value in part.graph.inputs}
+        (expected,) = _exactly(part, fed).values()
+        errors = _errors(runtime, part, fed, expected)
+        if errors.any():
+            relative = float(np.sqrt(np.square(errors).sum() / (np.square(expected, dtype=float).sum() or 1)))
+            cause = next(_causes(runtime, part, fed, expected), "")
+            found.append(WrongKernel(name_of(node), float(errors.max()), relative, float((errors > 0).mean()), cause))
+    return sorted(found, key=lambda kernel: -kernel.relative)
+
+
+def _is_kernel(node: Node) -> bool:
+    if node.op_type in _CONVERSIONS:
+        return False
+    producers = (value.producer() for value in reads(node))
+    reads_steps = any(producer is not None and producer.op_type == "DequantizeLinear" for producer in producers)
+    return reads_steps or is_quantized_node(node) or node.op_type.startswith("QLinear") or "Integer" in node.op_type
+
+
+def _kernel_of(node: Node, graph: Graph) -> Graph:
+    """Cut out a node with the quantizers around it, which a runtime fuses with it."""
+    members = {node}
+    pending = [node]
+    while pending:
+        for value in reads(pending.pop()):
+            if (producer := value.producer()) is not None and producer.op_type in _CONVERSIONS - {
+                "DynamicQuantizeLinear"
+            }:
+                members.add(producer)
+                pending.append(producer)
+    end, passed = node, []
+    while len(readers := end.outputs[0].consumers()) == 1 and readers[0].op_type in _FUSED_BEFORE_A_QUANTIZER:
+        passed.append(end := readers[0])
+        if end.op_type == "QuantizeLinear":
+            break
+    after = [reader for reader in end.outputs[0].consumers() if reader.op_type == "DequantizeLinear"]
+    tail = [*passed, after[0]] if after else []
+    members.update(tail)
+    return cut(graph, [one for one in graph.graph if one in members], [(node, *tail)[-1].outputs[0]])
+
+
+def _exactly(graph: Graph, inputs: Tensors) -> Tensors:
+    outputs: Tensors = registry.role("envelope")(graph).run(inputs, None).outputs
+    return outputs
+
+
+def _errors(runtime: Backend, part: Graph, inputs: Tensors, expected: Array) -> Array:
+    """Measure each result's error, or 0 where rounding explains it."""
+    try:
+        (got,) = runtime.build(part).run(inputs).values()
+    except Unsupported:
+        return np.zeros(())
+    last = part.graph[-1]
+    scale = constant(last.inputs[1]) if last.op_type == "DequantizeLinear" else None
+    allowed = _FLOAT_ERROR * np.abs(expected).max(initial=0) if expected.dtype.kind == "f" else _MOST_STEPS
+    errors = np.abs(got.astype(np.float64) - expected)
+    return np.where(errors > (allowed if scale is None else _MOST_STEPS * np.abs(scale).max()), errors, 0)
+
+
+def _causes(runtime: Backend, part: Graph, inputs: Tensors, expected: Array) -> Iterator[str]:
+    for cause, options in runtime.known_causes().items():
+        settings = {name.replace("-", "_"): value for name, value in options.items()}
+        if not _errors(replace(runtime, **settings), part, inputs, expected).any():  # type: ignore[type-var]
+            yield cause
