@@ -517,6 +517,10 @@ class Accelerator(Engine, ABC):
         """Load an engine that `save_region` wrote."""
         raise NotImplementedError
 
+    def region_notes(self, region: Graph) -> tuple[str, ...]:
+        """Return notes for the report on how it runs this region."""
+        return ()
+
 
 class AheadOfTimeAccelerator(Accelerator, ABC):
     """An accelerator whose builder writes an engine to a file, and has the last word on what it takes.

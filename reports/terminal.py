@@ -58,7 +58,9 @@ def _compose(report: Report) -> Text:
 
 def _losses(report: Report) -> list[Text]:
     checks = [check for check in report.checks if check.quantized_layers and check.loss is not None]
-    return [_text(f"{check.name}: ", f"bold {_colour(check.status)}") + _text(str(check.loss)) for check in checks]
+    return [
+        _text(f"{one.name} ({one.status}): ", f"bold {_colour(one.status)}") + _text(str(one.loss)) for one in checks
+    ]
 
 
 def _header(report: Report) -> list[Text]:

@@ -63,6 +63,15 @@ class OpenVino(Accelerator):
 
         return unconverted_nodes(region)
 
+    def region_notes(self, region: Graph) -> tuple[str, ...]:
+        from .engine import avoids_int8_kernels
+
+        if not avoids_int8_kernels(region):
+            return ()
+        return (
+            "OpenVINO's int8 kernels saturate on this CPU, which lacks VNNI, so it computes the rounded values in float",
+        )
+
     def build_region(self, region: Graph) -> Runner:
         from .engine import compile_region
 

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 
 from convcheck.errors import Unsupported, brief
 from convcheck.graph import storage
 from convcheck.graph.model import Graph, input_specs, name_of, output_specs
+from convcheck.graph.quantized.int8 import served_by
 from convcheck.plugins import Runner
 from convcheck.tensors import BFLOAT16, Array, Tensors
 
@@ -23,6 +26,12 @@ import openvino  # noqa: E402
 from openvino.frontend import FrontEndManager  # noqa: E402
 
 _PRECISIONS = {"f32": openvino.Type.f32, "bf16": openvino.Type.bf16}
+_SATURATING = """<ir_version: 10, opset_import: ["": 18]> probe (float[1, 16, 4, 4] x) => (float[1, 16, 4, 4] y)
+    <float scale = {1}, int8 zero = {0}> {
+    steps = QuantizeLinear(x, scale, zero)
+    data = DequantizeLinear(steps, scale, zero)
+    weight = DequantizeLinear(w, scale, zero)
+    y = Conv(data, weight) }"""
 
 
 @functools.cache
@@ -32,6 +41,20 @@ def _core() -> openvino.Core:
 
 def has_bfloat16() -> bool:
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def avoids_int8_kernels(region: Graph) -> bool:
+    """A model that the user has quantized runs as it would without us, so that its saturation shows."""
+    return any(map(served_by, region.graph)) and _saturates()
+
+
+@functools.cache
+def _saturates() -> bool:
+    """Tell whether its int8 kernels saturate sums of two products at 16 bits, as they do on x86 without VNNI."""
+    model = onnx.parser.parse_model(_SATURATING)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((16, 16, 1, 1), 127, np.int8), "w"))
+    result = compile_region(ir.from_proto(model), "f32")({"x": np.full((1, 16, 4, 4), 127, np.float32)})["y"]
+    return bool((result != 16 * 127 * 127).any())
 
 
 @contextlib.contextmanager
@@ -87,6 +110,8 @@ def compile_region(region: Graph, hint: str) -> Runner:
 def _compile(region: Graph, hint: str) -> openvino.CompiledModel:
     # By default, a CPU that has bfloat16 computes in it. So the precision is set, and then read back.
     settings = {"INFERENCE_PRECISION_HINT": hint, "ENABLE_CPU_PINNING": "NO", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+    if avoids_int8_kernels(region):
+        settings["LP_TRANSFORMS_MODE"] = "NO"
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdigit():
         settings["INFERENCE_NUM_THREADS"] = threads

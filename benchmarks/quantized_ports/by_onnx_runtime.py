@@ -76,8 +76,11 @@ def _miscalibrate(trained: Trained, path: Path, form: str, layer: tuple[str, ...
     last = next((node for node in result if node.op_type in ("Relu", "Clip")), result[-1])
     name = str(last.outputs[0].name)
     values = evaluators.build_plain(exposing(graph, {name})).run({"x": trained.calibration})[name]
-    overrides = {name: [{"rmin": np.float32(factor * values.min()), "rmax": np.float32(factor * values.max())}]}
-    quantize(path, form, trained.calibration, overrides)
+    # The two forms look a dropped ReLU's range up under different names.
+    before = last.inputs[0] if last.op_type in ("Relu", "Clip") else None
+    names = [name] if before is None else [name, str(before.name)]
+    limits = {"rmin": np.float32(factor * values.min()), "rmax": np.float32(factor * values.max())}
+    quantize(path, form, trained.calibration, {name: [limits] for name in names})
 
 
 def _mutate(module: nn.Module, layer: tuple[str, ...], fault: str, random: Random) -> bool:
@@ -149,12 +152,18 @@ def _some(array: Array, random: Random) -> Array:
     return random.permutation(array.size).reshape(array.shape) <= array.size // 100
 
 
+def _differs(module: nn.Module, trained: Trained) -> bool:
+    """A mistake may have no effect, as a missing bias of attention's keys has none."""
+    images = torch.from_numpy(trained.images)
+    return not torch.allclose(module(images), trained.module(images), rtol=0, atol=1e-4)
+
+
 def _buggy(trained: Trained, path: Path, form: str, random: Random) -> Trial:
     while True:
         layer = trained.layers[random.integers(len(trained.layers))]
         fault = str(random.choice([*_MUTATIONS, *_CORRUPTIONS]))
         module = copy.deepcopy(trained.module)
-        if fault in _CORRUPTIONS or _mutate(module, layer, fault, random):
+        if fault in _CORRUPTIONS or (_mutate(module, layer, fault, random) and _differs(module, trained)):
             quantize(export(module, trained.images[:1], path), form, trained.calibration)
             if fault in _MUTATIONS or _corrupt(path, layer, fault, random):
                 return Trial(path, "buggy", form, fault, layer)

@@ -48,6 +48,14 @@ def precision_of(spec: Spec) -> Precision:
     return precision
 
 
+def require_no_calibration(spec: Spec) -> None:
+    if precision_of(spec) == "int8":
+        raise UsageError(
+            f"'{spec.text}' needs calibration, which only compare, bench, convert and repair do. "
+            "Leave the precision out, or first convert the model --to onnx:precision=int8."
+        )
+
+
 def _find_class(name: str) -> Any:
     if reference := split_reference(name):
         found = load_object(*reference)

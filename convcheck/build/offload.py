@@ -267,6 +267,10 @@ class Offload(Backend):
     def _described(self, graph: Graph, split: Partition, host: Build, region_notes: Sequence[str]) -> Build:
         """Add to the host's build all that the report says of the partition."""
         notes = [*self._builder_remarks(), *summary_of(graph, split), *region_notes, *host.notes]
+        if not self.simulate:
+            notes += dict.fromkeys(
+                note for one in split.regions.values() for note in self.accelerator.region_notes(one)
+            )
         if self.simulate:
             built = "the engines were built, but did not run: " if self.builds_engines and split.regions else ""
             notes.insert(

@@ -21,6 +21,7 @@ from convcheck.graph.origin import count_operators, describe_reasons, parent_of,
 from convcheck.graph.pin import pin
 from convcheck.graph.plan import is_marked
 from convcheck.graph.precision import compute_in_float32
+from convcheck.graph.quantized.signs import with_signed_types
 from convcheck.graph.symbolic.limits import SizeLimits, limits_of, set_limits
 from convcheck.plugins import Backend, Build, Runner
 
@@ -208,6 +209,12 @@ def _lower_to_avoid_fallback(
     Return the graph and notes.
     """
     reasons = backend.prefers_lowered(graph)
+    notes = []
+    if any(node.name in reasons and node.op_type == "DequantizeLinear" for node in graph.graph):
+        graph, signed = with_signed_types(graph)
+        if signed:
+            notes.append(f"uint8 with a zero point of 128 became int8, with the same values: {count_operators(signed)}")
+            reasons = backend.prefers_lowered(graph)
     parents = _parents_of(graph, reasons)
 
     def to_lower(graph: Graph) -> dict[str, str]:
@@ -222,13 +229,15 @@ def _lower_to_avoid_fallback(
         if not lowered.nodes:
             break
         if not lowered.lacking:
-            return lowered.graph, _lowering_notes(graph, reasons, set(map(name_of, lowered.nodes)))
+            return lowered.graph, notes + _lowering_notes(graph, reasons, set(map(name_of, lowered.nodes)))
         parents -= _parents_of(lowered.graph, lowered.lacking)
-    return graph, []
+    return graph, notes
 
 
 def _lowering_notes(graph: Graph, reasons: Mapping[str, str], lowered: Container[str]) -> list[str]:
-    lines = describe_reasons(graph, {name: reason for name, reason in reasons.items() if name in lowered})
+    # A builder may repeat the node's id in its reason. Without that, nodes that have one reason share a line.
+    own = {name: reason.replace(f"({name}: ", "(") for name, reason in reasons.items() if name in lowered}
+    lines = describe_reasons(graph, own)
     return [f"lowered: {line}" for line in lines]
 
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from convcheck.build.backends import make_backend
+from convcheck.build.backends import make_backend, require_no_calibration
 from convcheck.build.offload import Offload
 from convcheck.build.spec import parse_spec
 from convcheck.defaults import TIMEOUT
@@ -52,6 +52,7 @@ def conformance(
     """
     if make_backend(parse_spec(backend)).source_form:
         raise UsageError(f"'{backend}' is not built from a graph, so ONNX's cases cannot run on it.")
+    require_no_calibration(parse_spec(backend))
     cases = _matching_cases(match)
     attempts = []
     worker: Worker[_CaseRunner] | None = None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from convcheck.build.backends import make_backend
+from convcheck.build.backends import make_backend, require_no_calibration
 from convcheck.build.builder import Builder
 from convcheck.build.client import BuilderClient
 from convcheck.build.requests import BuildRequest
@@ -37,6 +37,7 @@ def tune(
     """Add `trials` to those that `out`/tuning already holds. Raise `CheckStopped` if the model cannot be built."""
     job = make_job(model, data, shared, Shared)
     spec = parse_spec(backend)
+    require_no_calibration(spec)
     if trials < 1:
         raise UsageError(f"--trials cannot be {trials}. Give 1 or more.")
     if not make_backend(spec).is_tunable:

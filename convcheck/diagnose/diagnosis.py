@@ -10,13 +10,16 @@ import onnx_ir as ir
 
 from convcheck import registry
 from convcheck.diagnose.causes.explaining import Explainer, unreached_differences
+from convcheck.diagnose.folding import folded_like
 from convcheck.diagnose.gaps import Bridge, GapSearch
 from convcheck.diagnose.mistakes import Mistake, by_cause
 from convcheck.diagnose.network import Network, Outlet
 from convcheck.diagnose.walk import Values, Walk
 from convcheck.diagnose.weights import WeightIndex
+from convcheck.evaluators import evaluate_constants
 from convcheck.graph import storage
 from convcheck.graph.model import Graph
+from convcheck.graph.pin import pin
 from convcheck.layouts import distance
 from convcheck.tensors import Tensors
 
@@ -38,6 +41,8 @@ class Side:
     outputs: Tensors
     """What it has really computed, under the source's names and in its layout."""
     outlets: Mapping[str, Outlet]
+    was_quantized: bool = False
+    """Whether a quantizer has made it, which leaves no layer of its own for a batch normalization."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,11 @@ class Diagnoser:
         return Diagnosis(by_cause(mistakes))
 
     def _collect(self, source: Side, port: Side, scratch: Path, mistakes: list[Mistake]) -> None:
-        ours, theirs = (Network(storage.load(side.graph), side.inputs, side.outlets) for side in (source, port))
+        source_graph, port_graph = storage.load(source.graph), storage.load(port.graph)
+        if port.was_quantized:
+            source_graph = folded_like(pin(source_graph, {}, evaluate_constants), port_graph)
+        ours = Network(source_graph, source.inputs, source.outlets)
+        theirs = Network(port_graph, port.inputs, port.outlets)
         tolerance = max(map(_tolerance_for, (ours.graph, theirs.graph)))
         port_outputs = _outputs_of(Values(theirs, scratch, self._check_time))
         values = Values(ours, scratch, self._check_time)

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from convcheck.build.backends import GRAPH_SPEC, make_backend, precision_of
+from convcheck.build.backends import GRAPH_SPEC, make_backend, precision_of, require_no_calibration
 from convcheck.build.builder import Builder
 from convcheck.build.client import BuilderClient
 from convcheck.build.free_axes import free_axes_of, ranges_of
@@ -15,7 +15,7 @@ from convcheck.build.symbolic import note_of_fixed_shapes
 from convcheck.data.probes.sizes import Declared
 from convcheck.data.sample import Sample
 from convcheck.engine.candidate import Candidate, Task
-from convcheck.errors import CheckStopped, Crashed, Unavailable, Unsupported, UsageError
+from convcheck.errors import CheckStopped, Crashed, Unavailable, Unsupported
 from convcheck.files import empty_folder
 from convcheck.graph.model import input_specs
 from convcheck.graph.plan import Plan
@@ -89,8 +89,8 @@ class BackendCandidate(Candidate):
         self.history.add_info(BuildInfo(notes=(note,)))
 
     def graphs_of(self, translations: Translations) -> Translations:
-        if self.quantizes and self.graphs is None:
-            raise UsageError(f"'{self.name}' needs calibration, which only compare, bench, convert and repair do.")
+        if self.graphs is None:
+            require_no_calibration(self.spec)
         return self.graphs or translations
 
     def start(self, pool: WorkerPool) -> None:

@@ -9,8 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from convcheck.engine.envelopes import Envelopes
 from convcheck.envelopes.envelope import Envelope, EnvelopeRequest, NoEnvelope
 from convcheck.errors import CheckStopped, Unsupported
-from convcheck.quantization.findings import LayerName, Tracing, Weighing
-from convcheck.quantization.kernels import WrongKernel
+from convcheck.quantization.findings import Tracing, Weighing, WrongKernel
 from convcheck.quantization.study import Study, Subject, Version, file_of
 from convcheck.tensors import Tensors, specs_of
 from convcheck.workers.pool import WorkerPool
@@ -62,7 +61,7 @@ class StudyClient:
         stem = self._stem(samples[0])
         return self._call(Study.weigh, stem, [one for one in samples if self._stems.get(specs_of(one), stem) == stem])
 
-    def wrong_kernels(self, inputs: Tensors) -> list[tuple[LayerName | None, WrongKernel]]:
+    def wrong_kernels(self, inputs: Tensors) -> list[WrongKernel]:
         return self._call(Study.wrong_kernels, self._stem(inputs), inputs)
 
     def envelope(

@@ -98,7 +98,8 @@ class MistakeFinder:
         got = study.run(self._inputs, "restored")
         outlets = {name: Outlet(name) for name in got}
         source = Side(ours.path, self._inputs, self._model.source.run(self._inputs), outlets)
-        return self._diagnose(source, Side(study.file(self._inputs, "restored"), self._inputs, got, outlets))
+        port = Side(study.file(self._inputs, "restored"), self._inputs, got, outlets, was_quantized=True)
+        return self._diagnose(source, port)
 
     def _diagnose(self, source: Side, port: Side) -> Diagnosis:
         pool = self._model.pool

@@ -69,8 +69,8 @@ def _failing_sample(run: Run, candidate: Candidate, check: Check, options: Locat
     if isinstance(judge, QuantizedJudge):  # Its loss has no sample of its own, and needs no search.
         if isinstance(candidate, PortCandidate) and judge.has_bug:
             return judge.function.worst[1] if judge.function.worst else run.model.first
-        if judge.runtime.worst is not None:
-            return judge.runtime.worst[1]
+        if judge.is_miscomputed and (worst := judge.runtime.worst or judge.furthest):
+            return worst[1]
     elif judge.worst is not None:
         return judge.worst[1]
     if judge.overflowed_on is not None:

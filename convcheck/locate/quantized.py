@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from convcheck.quantization.findings import BadScale, LayerName, Weighing
+from convcheck.quantization.findings import BadScale, LayerName, Weighing, WrongKernel
 from convcheck.quantization.judge import QuantizedJudge
-from convcheck.quantization.kernels import WrongKernel
 from convcheck.results import Check, Culprit, Stage
 
 _HARMLESS = 0.25
@@ -37,27 +36,24 @@ def _costly_quantizers(judge: QuantizedJudge) -> list[Culprit]:
         return []
     if judge.bad_scales:
         return [_of_scale(scale) for scale in judge.bad_scales]
-    return _lossy_layers(judge.weighing) if judge.loses_too_much and not judge.runtime.failed else []
+    return _lossy_layers(judge.weighing) if judge.loses_too_much and not judge.is_miscomputed else []
 
 
-def of_kernel(layer: LayerName | None, kernel: WrongKernel) -> Culprit:
-    name = layer or f"'{kernel.node}'"
+def of_kernel(kernel: WrongKernel) -> Culprit:
     message = (
-        f"the runtime computes {name} wrongly: on exact inputs, {100 * kernel.share:.2g}% of its results are off, "
+        f"the runtime computes {kernel.layer} wrongly: on exact inputs, {100 * kernel.share:.2g}% of its results are off, "
         f"by up to {kernel.max_abs:.3g}"
     )
     if kernel.cause:
         message += f". The cause is that {kernel.cause}"
-    if layer is None:
-        return Culprit((kernel.node,), ("",), "", "", None, "backend", message, kernel.max_abs)
-    return _culprit([layer], "backend", message)
+    return dataclasses.replace(_culprit([kernel.layer], "backend", message), max_abs=kernel.max_abs)
 
 
 def of_whole_model(judge: QuantizedJudge) -> Culprit:
     """Name at least the stage, where no layer could be found."""
     if judge.function.failed:
         return Culprit((), (), "", "", None, "port", "it is not the source, but the layer could not be found")
-    message = "its runtime does not compute its graph, though each layer that could be run alone is right"
+    message = "its graph is right, and its runtime does not compute it. The layer could not be found"
     return Culprit((), (), "", "", None, "backend", message)
 
 

@@ -39,6 +39,18 @@ class Tracing:
 
 
 @dataclass(frozen=True)
+class WrongKernel:
+    """A layer that the runtime computes wrongly, on exact inputs."""
+
+    layer: LayerName
+    max_abs: float
+    relative: float
+    share: float
+    """The share of its results that are wrong."""
+    cause: str
+
+
+@dataclass(frozen=True)
 class BadScale:
     layer: LayerName
     readers: tuple[LayerName, ...]
@@ -60,4 +72,3 @@ class Weighing:
     """What mending them would add to the SNR."""
     misfitting_inputs: tuple[str, ...]
     """A description of each input whose own quantizer does not suit the samples."""
-    samples: int

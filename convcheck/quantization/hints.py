@@ -31,7 +31,7 @@ def of_constant(role: str, got: Array, exact: Array, grid: Grid | None) -> Hint:
     if role == "bias" or grid is None:
         text = f"its {role} differs from the source's by up to {np.abs(got - exact).max():.3g}"
         return Hint(f"{text}, in {wrong.sum():,} of {wrong.size:,} channels", may_be_on_purpose=wrong.mean() > 0.5)
-    step = np.broadcast_to(np.where(grid.scale == 0, 1, np.abs(grid.scale)), got.shape)
+    step = np.broadcast_to(np.where(grid.scale == 0, np.abs(grid.scale).max() or 1, np.abs(grid.scale)), got.shape)
     steps_off = (got - exact) / step
     if (far := np.abs(steps_off) > _NEAR_IN_STEPS).any():
         allowed = _SHARE_LEFT_BY_A_FIT * far.sum()

@@ -3,20 +3,23 @@
 Without its quantizers, is it the source? Does its runtime compute its graph? Do its scales suit the data?
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
+from convcheck.data.sample import Sample
 from convcheck.envelopes.allowance import difference
 from convcheck.errors import CheckStopped, counted, listing
 from convcheck.judge.case import Allowances, Case
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 from convcheck.judge.measure import Differences
-from convcheck.quantization.findings import BadScale, Tracing, Weighing
+from convcheck.quantization.findings import BadScale, Tracing, Weighing, WrongKernel
 from convcheck.quantization.simulation import relative_error
+from convcheck.quantization.sketches import decibels
 from convcheck.quantization.study import Version
 from convcheck.results import WARNING
 from convcheck.tensors import Tensors, is_float
@@ -27,6 +30,9 @@ _MAX_KEPT = 32
 _MAX_KEPT_BYTES = 256 << 20
 _SAME_OUTPUTS = 1e-12
 """The power of an error that is too small for any quantizer to have flipped."""
+_SUSPICIOUS_EXCESS = 1.1
+_HARMFUL_EXCESS = 1.25
+"""The power of the real error over that of the graph's own. This is 1 dB."""
 _BITS_ON_GENERATED_INPUTS = 3.0
 _LEAST_SNR_DB = 1.0
 """An output of all zeros has 0 dB."""
@@ -44,6 +50,8 @@ class QuantizedModel(Protocol):
 
     def weigh(self, samples: Sequence[Tensors]) -> Weighing: ...
 
+    def wrong_kernels(self, inputs: Tensors) -> list[WrongKernel]: ...
+
 
 class QuantizedJudge(Judge):
     """`function` judges the restored graph against the reference, and `runtime` the real outputs against the graph."""
@@ -59,6 +67,11 @@ class QuantizedJudge(Judge):
         """Why its graph could not be studied."""
         self.kept: list[Case] = []
         """Samples from all over the dataset, on which the scales are judged."""
+        self.wrong_kernels: list[WrongKernel] = []
+        self.furthest: tuple[float, Sample] | None = None
+        """The sample on which the real outputs are furthest from the graph's."""
+        self._real_loss = 0.0
+        self._graph_loss = 0.0
         self._stride = 1
         self._examined = 0
         self._largest_loss = 0.0
@@ -81,6 +94,12 @@ class QuantizedJudge(Judge):
     @property
     def has_bug(self) -> bool:
         return bool(self.tracing.faults or (self.function.failed and not self.why_unexamined))
+
+    @property
+    def is_miscomputed(self) -> bool:
+        """Flips leave room for a wrong kernel in the envelope. One that is proved wrong fails if it adds to the loss."""
+        is_harmful = bool(self.wrong_kernels) and self._real_loss > _HARMFUL_EXCESS * self._graph_loss
+        return is_harmful or bool(self.runtime.failed)
 
     @property
     def loses_too_much(self) -> bool:
@@ -112,6 +131,13 @@ class QuantizedJudge(Judge):
         self._largest_loss = max(loss, self._largest_loss)
         for judge, own_case, got in self.questions(case, outputs):
             judge.add_sample(own_case, got)
+            if judge is self.runtime:
+                self._real_loss += loss
+                self._graph_loss += relative_error(
+                    own_case.reference, {name: there[name] for name in own_case.reference}
+                )
+                apart = relative_error(outputs, own_case.reference)
+                self.furthest = max(self.furthest or (0.0, case.sample), (apart, case.sample), key=lambda pair: pair[0])
 
     def questions(self, case: Case, outputs: Tensors) -> list[tuple[Judge, Case, Tensors]]:
         inputs = case.sample.inputs
@@ -150,9 +176,15 @@ class QuantizedJudge(Judge):
                 self.weighing = self.model.weigh([case.sample.inputs for case in self.kept])
             except CheckStopped as error:
                 self._give_up(error)
+        is_suspect = self.runtime.failed or self._real_loss > _SUSPICIOUS_EXCESS * self._graph_loss
+        if is_suspect and self.furthest is not None and not self.has_bug:
+            with contextlib.suppress(CheckStopped):
+                self.wrong_kernels = self.model.wrong_kernels(self.furthest[1].inputs)
 
     def faults(self) -> list[str]:
         own = [] if self.is_by_tolerance else self._wrong_constants()
+        if self.is_miscomputed and not self.runtime.failed:
+            own.append(self._describe_kernels())
         return [*own, *([] if self._has_limits else self._miscalibration()), *super().faults()]
 
     def why_inconclusive(self) -> str | None:
@@ -180,11 +212,14 @@ class QuantizedJudge(Judge):
             notes += [f"{WARNING}{bug}. Leave the tolerance out to judge that" for bug in bugs]
         if self._has_limits:
             notes += [f"{WARNING}{fault}" for fault in self._miscalibration()]
+        if self.wrong_kernels and not self.is_miscomputed:
+            cause = self.wrong_kernels[0].cause
+            notes.append(f"{WARNING}{self._describe_kernels()}" + (f". The cause is that {cause}" if cause else ""))
         if self.why_unexamined:
             return notes
         if not self.has_bug and self.function.samples:
             notes.append("without its quantizers, and with each weight unrounded, it is the source")
-        if untraced := self.tracing.untraced:
+        if (untraced := self.tracing.untraced) and not self.has_bug:
             notes.append(
                 f"the source has the weights of {listing(untraced, 3)} only in another form, "
                 "so a fault within their rounding would not show"
@@ -252,6 +287,11 @@ class QuantizedJudge(Judge):
     def _wrong_constants(self) -> list[str]:
         layers = [str(fault.layer) for fault in self.tracing.faults]
         return [f"rounding does not explain the constants of {listing(layers, 3)}"] if layers else []
+
+    def _describe_kernels(self) -> str:
+        layers = listing((str(kernel.layer) for kernel in self.wrong_kernels), 3)
+        cost = decibels(self._real_loss, self._graph_loss) or 0.0
+        return f"its runtime computes {layers} wrongly, which costs {cost:.1f} dB"
 
     def _miscalibration(self) -> list[str]:
         if self.weighing is None or not self.bad_scales:

@@ -1,7 +1,7 @@
 """Finding the layers of a quantized ONNX file that its runtime computes wrongly, each on exact inputs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from convcheck.graph.decisions import exposing
 from convcheck.graph.model import Graph, Node, constant, name_of, reads, spec_of, varying_nodes
 from convcheck.graph.quantized.ends import is_quantized_node
 from convcheck.plugins import Backend
+from convcheck.quantization.findings import LayerName, WrongKernel
 from convcheck.tensors import Array, Tensors
 
 _RUNTIME = "onnxruntime"
@@ -20,20 +21,11 @@ _FUSED_BEFORE_A_QUANTIZER = frozenset({"Relu", "Clip", "Add", "QuantizeLinear"})
 _MOST_STEPS = 1.5
 """A right kernel may round to the next step."""
 _FLOAT_ERROR = 1e-3
+_ERROR_OF_ROUNDED_DATA = 0.05
+"""A kernel with quantized weights may round finer data to 8 bits."""
 
 
-@dataclass(frozen=True)
-class WrongKernel:
-    node: str
-    """Its id in the port."""
-    max_abs: float
-    relative: float
-    share: float
-    """The share of its results that are wrong."""
-    cause: str
-
-
-def wrong_kernels(graph: Graph, inputs: Tensors) -> list[WrongKernel]:
+def wrong_kernels(graph: Graph, inputs: Tensors, layer_of: Callable[[Node], LayerName]) -> list[WrongKernel]:
     """List them, the worst first. Raise `Unsupported` if the graph cannot be evaluated exactly."""
     runtime: Backend = registry.backend_class(_RUNTIME)()
     parts = {node: _kernel_of(node, graph) for node in varying_nodes(graph) if _is_kernel(node)}
@@ -47,7 +39,7 @@ def wrong_kernels(graph: Graph, inputs: Tensors) -> list[WrongKernel]:
         if errors.any():
             relative = float(np.sqrt(np.square(errors).sum() / (np.square(expected, dtype=float).sum() or 1)))
             cause = next(_causes(runtime, part, fed, expected), "")
-            found.append(WrongKernel(name_of(node), float(errors.max()), relative, float((errors > 0).mean()), cause))
+            found.append(WrongKernel(layer_of(node), float(errors.max()), relative, float((errors > 0).mean()), cause))
     return sorted(found, key=lambda kernel: -kernel.relative)
 
 
@@ -94,9 +86,17 @@ def _errors(runtime: Backend, part: Graph, inputs: Tensors, expected: Array) -> 
         return np.zeros(())
     last = part.graph[-1]
     scale = constant(last.inputs[1]) if last.op_type == "DequantizeLinear" else None
-    allowed = _FLOAT_ERROR * np.abs(expected).max(initial=0) if expected.dtype.kind == "f" else _MOST_STEPS
+    allowed = _MOST_STEPS * (1 if scale is None else np.abs(scale).max())
+    if expected.dtype.kind == "f":
+        share = _FLOAT_ERROR if _has_bytes_for_data(part) else _ERROR_OF_ROUNDED_DATA
+        allowed = max(share * np.abs(expected).max(initial=0), 0 if scale is None else allowed)
     errors = np.abs(got.astype(np.float64) - expected)
-    return np.where(errors > (allowed if scale is None else _MOST_STEPS * np.abs(scale).max()), errors, 0)
+    return np.where(errors > allowed, errors, 0)
+
+
+def _has_bytes_for_data(part: Graph) -> bool:
+    values = (*part.graph.inputs, *(value for node in varying_nodes(part) for value in node.outputs))
+    return any(spec_of(value).dtype in ("int8", "uint8") for value in values)
 
 
 def _causes(runtime: Backend, part: Graph, inputs: Tensors, expected: Array) -> Iterator[str]:

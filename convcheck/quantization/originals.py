@@ -61,12 +61,13 @@ class Originals:
         if self._values[0] != weight.size:
             self._values = (weight.size, [original.values() for original in originals])
         wanted = sketch_of(weight)
+        ends = [] if grid is None else [_sketch(end, weight) for end in (grid.bottom, grid.top)]
         ways: list[tuple[float, bool, Original, Array, Layout]] = []
         for original, values in zip(originals, self._values[1], strict=True):
             for layout in layouts_between(values.shape, weight.shape):
                 sketch = layout.sketch(values)
-                if grid is not None:
-                    sketch = np.clip(sketch, *(_sketch(end, weight) for end in (grid.bottom, grid.top)))
+                if ends:
+                    sketch = _clipped(sketch, *ends)
                 error = float(np.square(sketch - wanted).sum())
                 ways.append((error, original.reader.name != node_id, original, values, layout))
         ways.sort(key=lambda way: way[:2])
@@ -93,8 +94,14 @@ def misfits(weight: Array, original: Array, grid: Grid | None, is_bias: bool = F
         slack += min(_EPSILONS_OF_A_BIAS * eps, _FOLDING_EPSILONS * 2.0**-10) * np.abs(exact).max(initial=0)
     if grid is None:
         return np.asarray(np.abs(weight - exact) > slack + float(ml_dtypes.finfo(weight.dtype).smallest_subnormal))
-    error = np.minimum(np.abs(weight - exact), np.abs(weight - np.clip(exact, grid.bottom, grid.top)))
-    return np.asarray(error > _HALF_A_STEP * np.abs(grid.scale) + slack)
+    error = np.minimum(np.abs(weight - exact), np.abs(weight - _clipped(exact, grid.bottom, grid.top)))
+    negligible = np.where(grid.scale == 0, eps * np.abs(exact).max(initial=0), 0)
+    return np.asarray(error > _HALF_A_STEP * np.abs(grid.scale) + slack + negligible)
+
+
+def _clipped(values: Array, bottom: Array, top: Array) -> Array:
+    """A grid with no range clips nothing: it was made for zeros."""
+    return np.where(bottom < top, np.clip(values, bottom, top), values)
 
 
 def match_bias(bias: Array, grid: Grid | None, weight: Original) -> Match | None:

@@ -120,8 +120,7 @@ def _of_weight(traced: Traced, name: str, grid: Grid) -> Fit | None:
         return None
     noise = _power(grid.rounded(exact) - exact)
     snr_db = decibels(_power(exact), noise)
-    shape = (1,) * (exact.ndim - grid.scale.ndim) + grid.scale.shape
-    shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    shared = grid.shared_axes(exact.ndim)
     if grid.scale.size == exact.size:  # Scales for blocks are stored for each element.
         return Fit(name, traced.owners[name], snr_db, float(beyond.mean()), 1.0)
     bottom, top = exact.min(shared, keepdims=True), exact.max(shared, keepdims=True)

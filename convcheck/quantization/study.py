@@ -10,14 +10,14 @@ import numpy as np
 
 from convcheck.evaluators import evaluate_constants
 from convcheck.graph import storage
-from convcheck.graph.model import Graph, name_of
+from convcheck.graph.model import Graph, Node, name_of
 from convcheck.graph.origin import parent_of
 from convcheck.graph.pin import pin
 from convcheck.graph.quantized.ends import Ends, with_source_ends
 from convcheck.graph.quantized.form import form_of, without_quantizers
-from convcheck.quantization.findings import LayerName, Tracing, Weighing
-from convcheck.quantization.kernels import WrongKernel, wrong_kernels
-from convcheck.quantization.layers import PRODUCTS, VIEWS, data_of, weight_of
+from convcheck.quantization.findings import LayerName, Tracing, Weighing, WrongKernel
+from convcheck.quantization.kernels import wrong_kernels
+from convcheck.quantization.layers import PASSED_THROUGH, PRODUCTS, VIEWS, data_of, weight_of
 from convcheck.quantization.simulation import Simulation
 from convcheck.quantization.tracing import Traced
 from convcheck.quantization.weighing import Weigher
@@ -27,6 +27,7 @@ Version = Literal["restored", "quantized"]
 """The graph as if it had never been quantized, or as it is."""
 
 _DRAWS = 8
+_STEPS_OF_A_BYTE = 256
 
 
 @dataclass(frozen=True)
@@ -105,18 +106,26 @@ class Study:
     def weigh(self, stem: Path, samples: Sequence[Tensors]) -> Weighing:
         return Weigher(self._traced[stem], samples).weigh()
 
-    def wrong_kernels(self, stem: Path, inputs: Tensors) -> list[tuple[LayerName | None, WrongKernel]]:
-        traced = self._traced[stem]
-        nodes = list(traced.form.graph.graph)
-        layers = {parent_of(node): node for node in nodes if node.op_type not in VIEWS and "Linear" not in node.op_type}
-        layers |= {parent_of(node): node for node in nodes if node.op_type in PRODUCTS}
-        kernels = wrong_kernels(self._subjects[stem].load(), inputs)
-        return [(traced.name_of(layers[one.node]) if one.node in layers else None, one) for one in kernels]
+    def wrong_kernels(self, stem: Path, inputs: Tensors) -> list[WrongKernel]:
+        """Only the layers of a user's ONNX file can be run alone here."""
+        traced, subject = self._traced[stem], self._subjects[stem]
+        if subject.ends is None or subject.is_translated:
+            return []
+
+        def layer_of(kernel: Node) -> LayerName:
+            parts = [node for node in traced.form.graph.graph if parent_of(node) == kernel.name]
+            return traced.name_of(next((node for node in parts if node.op_type not in PASSED_THROUGH), kernel))
+
+        return wrong_kernels(subject.load(), inputs, layer_of)
 
     def _simulate_rounding(self, stem: Path) -> Simulation | None:
         traced = self._traced[stem]
         is_translated = self._subjects[stem].is_translated
-        stated = {one.dequantizer for one in traced.form.quantizers if one.grid is not None or not is_translated}
+        stated = {
+            one.dequantizer
+            for one in traced.form.quantizers
+            if (not is_translated if one.grid is None else one.grid.high - one.grid.low < _STEPS_OF_A_BYTE)
+        }
         rounding = []
         for node in traced.form.graph.graph:
             weight = weight_of(node) if node.op_type in PRODUCTS else None

@@ -1,6 +1,7 @@
 """Ranking a quantized graph's layers by the error that each causes in the outputs, and finding the bad scales."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -17,9 +18,10 @@ from convcheck.quantization.simulation import relative_error
 from convcheck.quantization.sketches import decibels
 from convcheck.quantization.tracing import Traced
 from convcheck.results import QuantizedLayer
-from convcheck.tensors import Tensors, shapes_of
+from convcheck.tensors import Array, Tensors, shapes_of
 
 _FLOPS_FOR_THE_RANKING = 5e11
+_FEWEST_SAMPLES = 2
 _FLOPS_OF_A_WEIGHT = 20
 """Reading a weight from RAM takes about as long as so many FLOPs."""
 _DOMINATES = 2.0
@@ -43,13 +45,14 @@ class Weigher:
         pinned = pin(traced.form.graph, shapes_of(samples[0]), evaluate_constants)
         self._flops = {name_of(node): flops_of(node) for node in pinned.graph}
         cost = sum(self._flops.values()) + _FLOPS_OF_A_WEIGHT * sum(array.size for array in traced.as_is.values())
-        affordable = int(_FLOPS_FOR_THE_RANKING / max(cost * len(self._members), 1))
-        self._few = samples[:: math.ceil(len(samples) / max(affordable, 1))]
         self._exact = [traced.simulation.run(inputs, traced.restored) for inputs in samples]
+        self._everything = [*(quantizer.name for quantizer in traced.form.quantizers), *traced.as_is]
+        self._errors = np.array([self._error_on(number, self._everything) for number in range(len(samples))])
+        self._few = _representatives(self._errors, int(_FLOPS_FOR_THE_RANKING / max(cost * len(self._members), 1)))
 
     def weigh(self) -> Weighing:
         fits = fits_of(self._traced, self._samples)
-        errors = {layer: self._error(self._few, members) for layer, members in self._members.items()}
+        errors = {layer: self._error(members) for layer, members in self._members.items()}
         ranked = sorted(errors, key=lambda layer: -errors[layer])
         total = sum(errors.values())
         names = [self._traced.name_of(layer) for layer in ranked]
@@ -60,30 +63,34 @@ class Weigher:
         at_inputs = [fit for fit in bad if fit.quantizer is not None and head_of(fit.quantizer.tensor) is None]
         misfitting = tuple(f"the quantizer of an input {fit.hint}" for fit in at_inputs)
         gain_db = decibels(gain, 1.0) or 0.0
-        return Weighing(tuple(rows), tuple(names), tuple(scales), gain_db, misfitting, len(self._few))
+        return Weighing(tuple(rows), tuple(names), tuple(scales), gain_db, misfitting)
 
-    def _error(self, samples: Sequence[Tensors], on: Collection[str], mended: Sequence[Fit] = ()) -> float:
-        """Measure the mean error of the outputs with only these quantizers and quantized constants."""
+    def _error_on(self, number: int, on: Collection[str], mended: Sequence[Fit] = ()) -> float:
+        """Measure the error of one sample's outputs, with only these quantizers and quantized constants."""
         traced = self._traced
         variables = traced.restored | {name: traced.as_is[name] for name in on if name in traced.as_is}
         grids = {fit.name: fit.better for fit in mended if fit.better is not None}
         for name in grids.keys() & variables.keys():
             variables[name] = grids[name].rounded(traced.exact[name]).astype(variables[name].dtype)
         switches = [name for name in on if name not in traced.as_is]
-        exact = {id(inputs): outputs for inputs, outputs in zip(self._samples, self._exact, strict=True)}
-        runs = ((traced.simulation.run(inputs, variables, switches, grids), exact[id(inputs)]) for inputs in samples)
-        return float(np.mean([relative_error(got, expected) for got, expected in runs]))
+        return relative_error(
+            traced.simulation.run(self._samples[number], variables, switches, grids), self._exact[number]
+        )
+
+    def _error(self, on: Collection[str]) -> float:
+        """Estimate the mean error over all samples from a few."""
+        return sum(weight * self._error_on(number, on) for number, weight in self._few.items())
 
     def _gain_of_mending(self, bad: list[Fit]) -> float:
         if not bad:
             return 1.0
-        everything = [*(quantizer.name for quantizer in self._traced.form.quantizers), *self._traced.as_is]
-        error, mended = (self._error(self._samples, everything, fits) for fits in ([], bad))
+        error = float(self._errors.sum())
+        mended = sum(self._error_on(number, self._everything, bad) for number in range(len(self._samples)))
         return error / mended if mended else (math.inf if error else 1.0)
 
     def _worst_of(self, bad: list[Fit]) -> list[BadScale]:
         counted = {name for members in self._members.values() for name in members}
-        errors = {fit: self._error(self._few, [fit.name]) for fit in bad if fit.name in counted}
+        errors = {fit: self._error([fit.name]) for fit in bad if fit.name in counted}
         least = _HARMLESS * max(errors.values(), default=0)
         return [self._bad_scale(fit) for fit in sorted(errors, key=lambda fit: -errors[fit]) if errors[fit] >= least]
 
@@ -111,6 +118,16 @@ class Weigher:
             used_range=min((fit.used for fit in own), default=None),
             flops=self._flops.get(name_of(layer), 0),
         )
+
+
+def _representatives(errors: Array, count: int) -> dict[int, float]:
+    """Draw samples in proportion to their errors, since a few may have most of it. Give each one's weight in a mean."""
+    if count >= len(errors) or not errors.any():
+        return dict.fromkeys(range(len(errors)), 1 / len(errors))
+    count = max(count, _FEWEST_SAMPLES)
+    order = np.argsort(errors)
+    drawn = order[np.searchsorted(np.cumsum(errors[order]), (np.arange(count) + 0.5) / count * errors.sum())]
+    return {number: times / count * errors.mean() / errors[number] for number, times in Counter(drawn.tolist()).items()}
 
 
 def _repeats_a_grid(quantizer: Quantizer, others: list[Quantizer]) -> bool:

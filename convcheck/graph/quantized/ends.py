@@ -120,6 +120,7 @@ def with_source_ends(graph: Graph, ends: Ends) -> Graph:
             value = _scaled("DequantizeLinear", value, end.scaling, top)
         value = _cast(value, ir.DataType.from_numpy(np.dtype(end.dtype)), top)
         top.outputs.append(_moved(value, end, top, is_input=False))
+    top.sort()
     return finish(graph, lambda _: Origin(), list(ends.inputs), list(ends.outputs))
 
 

@@ -64,7 +64,20 @@ class Grid:
         scale = np.where(top > bottom, (top - bottom) / (self.high - self.low), 1.0)
         return dataclasses.replace(self, scale=scale, zero=np.asarray(self.low - np.rint(bottom / scale)))
 
+    def shared_axes(self, rank: int) -> tuple[int, ...]:
+        """List the axes of a tensor along which its scale stays the same."""
+        shape = (1,) * (rank - self.scale.ndim) + self.scale.shape
+        return tuple(axis for axis, size in enumerate(shape) if size == 1)
+
     def as_used_by(self, steps: Array) -> "Grid":
+        """Quantizers give a channel of zeros the scale 1, which is no step that anything was rounded by."""
+        grid = self._with_limits_of(steps)
+        if not (self.scale == 1).any():
+            return grid
+        is_empty = (self.real(steps) == 0).all(self.shared_axes(steps.ndim), keepdims=True)
+        return dataclasses.replace(grid, scale=np.where((self.scale == 1) & is_empty, 0, self.scale))
+
+    def _with_limits_of(self, steps: Array) -> "Grid":
         """Narrow the limits to those of a quantizer that leaves out the lowest step, or the highest bit."""
         lowest, highest = (int(function(steps.astype(np.int64), initial=0)) for function in (np.min, np.max))
         largest = max(-lowest, highest)

@@ -59,9 +59,9 @@ class PortLocator(Locator[PortCandidate]):
                 self._add(culprit)
             if judge.function.failed:
                 self._name_mistakes_behind_quantizers(study)
-            elif not judge.has_bug and self.candidate.is_its_own_graph():
-                for layer, kernel in study.wrong_kernels(inputs):
-                    self._add(quantized.of_kernel(layer, kernel))
+            elif not judge.has_bug:
+                for kernel in judge.wrong_kernels or study.wrong_kernels(inputs):
+                    self._add(quantized.of_kernel(kernel))
             if not self.outcome.culprits:
                 self._add(quantized.of_whole_model(judge))
         if self.options.asks_for_details:
