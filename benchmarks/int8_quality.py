@@ -23,8 +23,9 @@ import convcheck
 from convcheck import evaluators
 from convcheck.commands.convert import write_conversion
 from convcheck.graph import storage
+from convcheck.graph.model import Graph
 from convcheck.judge.measure import Differences
-from convcheck.tensors import Tensors
+from convcheck.tensors import Array, Tensors
 
 _CALIBRATING, _JUDGED = 32, 8
 _WEIGHTED = {"op_types_to_quantize": ["Conv", "Gemm", "MatMul"], "per_channel": True}
@@ -71,24 +72,26 @@ MODELS: dict[str, Callable[[Path], tuple[Path, list[Tensors]]]] = {
 }
 
 
-def snr_db(source: Path, port: Path, samples: list[Tensors]) -> float:
-    """Both graphs run unoptimized, where no integer kernel can saturate."""
-    exact, rounded = (evaluators.build_plain(storage.load(path)).run for path in (source, port))
-    total = Differences()
-    for inputs in samples:
-        total += Differences.of(next(iter(rounded(inputs).values())), next(iter(exact(inputs).values())))
-    return total.snr_db or 0.0
+def first_outputs(graph: Graph, samples: list[Tensors]) -> Array:
+    """The graph runs unoptimized, where no integer kernel can saturate."""
+    run = evaluators.build_plain(graph).run
+    return np.stack([next(iter(run(inputs).values())) for inputs in samples])
+
+
+def snr_db(graph: Graph, samples: list[Tensors], expected: Array) -> float:
+    return Differences.of(first_outputs(graph, samples), expected).snr_db or 0.0
 
 
 def _row(name: str, folder: Path) -> list[str]:
     source, samples = MODELS[name](folder)
     calibration, judged = samples[:_CALIBRATING], samples[_CALIBRATING:]
+    expected = first_outputs(storage.load(source), judged)
     cells = []
     for settings in _PEERS.values():
         quantization.quantize_static(onnx.load(source), folder / "peer.onnx", Reader(calibration), **settings)
-        cells.append(f"{snr_db(source, folder / 'peer.onnx', judged):.1f}")
+        cells.append(f"{snr_db(storage.load(folder / 'peer.onnx'), judged, expected):.1f}")
     write_conversion(source, "onnx:precision=int8", judged[:1], calibration=calibration, out=folder / "ours")
-    cells.append(f"{snr_db(source, folder / 'ours' / 'model.onnx', judged):.1f}")
+    cells.append(f"{snr_db(storage.load(folder / 'ours' / 'model.onnx'), judged, expected):.1f}")
     spec = "tensorrt:rtx:simulate:precision=int8"
     check = convcheck.compare(source, judged[:1], spec, calibration=calibration)[spec]
     built = sum(bool(region.built) for region in check.regions)

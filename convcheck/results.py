@@ -380,7 +380,7 @@ class Report:
             outcome = _OUTCOMES[check.status]
             if check.simulated:
                 outcome += " (simulated)"
-            if check.passed and check.loss is not None and str(check.loss):
+            if check.passed and check.quantized_layers and str(check.loss or ""):
                 outcome += f" with {check.loss}"
             groups.setdefault(outcome, []).append(check.name)
         return "; ".join(f"{listing(names)} {outcome}" for outcome, names in groups.items())

@@ -100,17 +100,20 @@ def test_every_backend_computes_the_one_quantized_graph():
     assert report["relax"].loss is None, "each has its float32 twin"
 
 
+AVERAGING_BACKEND = """from convcheck.evaluators import build_plain
+from convcheck.plugins import Backend
+
+class Off(Backend):
+    def build(self, graph):
+        graph = graph.clone()
+        for node in graph.graph:
+            node.op_type = node.op_type.replace("MaxPool", "AveragePool")
+        return build_plain(graph)
+"""
+
+
 def test_a_wrong_backend_is_judged_against_the_quantized_graph():
-    Path("off.py").write_text(
-        "from convcheck.plugins import Backend\nfrom convcheck.evaluators import build_plain\n"
-        "class Off(Backend):\n"
-        "    def build(self, graph):\n"
-        "        graph = graph.clone()\n"
-        "        for node in graph.graph:\n"
-        "            if node.op_type == 'MaxPool' and any('Linear' in n.op_type for n in graph.graph):\n"
-        "                node.op_type = 'AveragePool'\n"
-        "        return build_plain(graph)\n"
-    )
+    Path("off.py").write_text(AVERAGING_BACKEND)
     check = convcheck.compare(network(), batches(2), "off.py:Off:precision=int8", min_snr=-100)[
         "off.py:Off:precision=int8"
     ]
@@ -204,7 +207,8 @@ def test_repair_keeps_the_sensitive_layer_in_float_and_its_plan_needs_no_data(cl
 
 def test_symmetric_uint8_becomes_int8_with_the_same_results():
     text = """(float[4, 6] x) => (y) { q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
-        v = DequantizeLinear(w, s, z)  m = MatMul(d, v)  r = QuantizeLinear(m, s, low)  y = DequantizeLinear(r, s, low) }"""
+        v = DequantizeLinear(w, s, z)  m = MatMul(d, v)
+        r = QuantizeLinear(m, s, low)  y = DequantizeLinear(r, s, low) }"""
     weight = np.arange(30, dtype=np.uint8).reshape(6, 5) * 8
     graph = graphs.graph(text, s=np.float32(0.02), z=np.uint8(128), low=np.uint8(3), w=weight)
     signed, changed = with_signed_types(graph)

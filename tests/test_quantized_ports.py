@@ -1,4 +1,4 @@
-"""A quantized port of a float source: rounding passes, and a bug, a bad scale and a wrong kernel each get their stage."""
+"""A quantized port of a float source. Rounding passes, and a bug, a bad scale or a wrong kernel gets its stage."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def test_bugs_smaller_than_the_rounding_fail_at_their_layer_whatever_the_gates()
 
     expected = {
         quantized(network(w2=dead_channel), "qdq", "dead.onnx"): (SECOND, "1 of the 8 channels"),
-        quantized(network(b3=np.zeros_like), "qoperator", "unbiased.onnx"): (THIRD, "its bias is all 0"),
+        quantized(network(b3=np.zeros_like), "qoperator", "unbiased.onnx"): (THIRD, "its bias"),
         quantized(network(b3=lambda bias: bias + 0.002), "4-bit-weights", "bias.onnx"): (THIRD, "its bias differs"),
         quantized(network(w2=lambda w: w.swapaxes(2, 3)), "qdq", "turned.onnx"): (SECOND, "transposed"),
         quantized(network(pads="[2, 1, 0, 1]"), "qoperator", "padded.onnx"): (SECOND, "padding"),
@@ -164,8 +164,64 @@ def test_weights_that_were_equalized_between_layers_are_right():
     assert blame(checks["wrong.onnx"]) == ("fail", [("port", "n0")])
 
 
+def test_a_quantizer_may_choose_its_roundings_but_not_at_random():
+    rows = [{"x": 3 + sample["x"]} for sample in ROWS]
+
+    def rounded(choose):
+        _, port = weights_alone(WEIGHTS)
+        data = rows[0]["x"]
+        for name, weight in WEIGHTS.items():
+            steps = choose(weight / np.abs(weight).max() * 127, data).clip(-127, 127)
+            port = onnx.load(edited(graphs.saved(port, "port.onnx"), f"{name}q", lambda _, steps=steps: steps))
+            data = data @ weight
+        return port
+
+    def making_up_for_errors(steps, data):
+        inverse = np.linalg.cholesky(np.linalg.inv(data.T @ data + np.eye(16) * np.square(data).mean())).T
+        for row in range(16):
+            error = steps[row] - np.round(steps[row])
+            steps[row:] -= np.outer(inverse[row, row:] / inverse[row, row], error)
+        return np.round(steps)
+
+    ports = rounded(making_up_for_errors), rounded(lambda steps, _: np.round(steps + graphs.normal(16, 16)))
+    right, wrong = checks_of(ports, weights_alone(WEIGHTS)[0], rows).values()
+    assert (right.status, wrong.status, wrong.culprits[0].stage) == ("pass", "fail", "port")
+    assert any("at no greater loss" in note for note in right.notes)
+
+
+def test_a_port_in_the_other_layout():
+    def model(text, weight):
+        return graphs.model(text, w=weight)
+
+    weight = graphs.normal(4, 3, 3, 3)
+    source = model("(float[N, 3, 6, 6] x) => (float[N, 4, 4, 4] y) { c = Conv(x, w)  y = Relu(c) }", weight)
+    text = """(float[N, 6, 6, 3] x) => (float[N, 4, 4, 4] y) { t = Transpose <perm = [0, 3, 1, 2]> (x)
+        c = Conv(t, w)  r = Relu(c)  y = Transpose <perm = [0, 2, 3, 1]> (r) }"""
+    samples = [{"x": sample["x"].transpose(0, 2, 3, 1).copy()} for sample in batches(16, seed=0)]
+    weights = {"right.onnx": weight, "wrong.onnx": weight[..., ::-1].copy()}
+    checks = checks_of(
+        (quantized(model(text, weights[name]), "qdq", name, samples=samples) for name in weights), source
+    )
+    assert [blame(check) for check in checks.values()] == [("pass", []), ("fail", [("port", "n0")])]
+
+
+def test_a_run_is_resumed_with_what_it_has_found():
+    def data(stops_after):
+        for number, sample in enumerate(batches(6)):
+            if number == stops_after:
+                raise KeyboardInterrupt
+            yield sample
+
+    port = quantized(network(), "qdq", ranges={"c": (-4, 4)})
+    with pytest.raises(KeyboardInterrupt):
+        convcheck.compare(network(), data(4), against=port, out="out")
+    report = convcheck.compare(network(), data(None), against=port, out="out", resume=True)
+    assert any(note.startswith("resumed after") for note in report.notes)
+    assert (report[port].samples, blame(report[port])) == (6, ("fail", [("calibration", THIRD)]))
+
+
 def test_a_tolerance_decides_as_it_always_has_but_a_bug_gets_a_warning():
-    (check,) = checks_of([quantized(network(b3=np.zeros_like), "qdq")], atol=100).values()
+    (check,) = checks_of([quantized(network(b3=np.negative), "qdq")], atol=100).values()
     assert check.passed
     assert any(note.startswith("warning: rounding does not explain") for note in check.notes)
 

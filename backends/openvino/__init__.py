@@ -68,9 +68,7 @@ class OpenVino(Accelerator):
 
         if not avoids_int8_kernels(region):
             return ()
-        return (
-            "OpenVINO's int8 kernels saturate on this CPU, which lacks VNNI, so it computes the rounded values in float",
-        )
+        return ("OpenVINO's int8 kernels saturate on this CPU, which lacks VNNI, so it multiplies in float",)
 
     def build_region(self, region: Graph) -> Runner:
         from .engine import compile_region

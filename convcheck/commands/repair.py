@@ -9,6 +9,7 @@ from convcheck.build.backends import make_backend, precision_of
 from convcheck.build.spec import Spec, parse_spec
 from convcheck.commands.job import Job, make_job
 from convcheck.commands.options import Judging, Location
+from convcheck.engine.checks import Checks
 from convcheck.engine.running import run_checks
 from convcheck.errors import UsageError
 from convcheck.files import make_folder, write_whole
@@ -17,7 +18,7 @@ from convcheck.locate.int8_remedies import Int8Planner
 from convcheck.locate.locating import locate
 from convcheck.locate.remedies import Planner
 from convcheck.progress import Progress
-from convcheck.results import GRAPH_CHECK, Report
+from convcheck.results import GRAPH_CHECK, Check, Report
 from convcheck.workers.pool import WorkerPool
 
 PLAN_NAME = "plan.json"
@@ -78,16 +79,21 @@ def _search(pool: WorkerPool, job: Job, spec: Spec, progress: Progress | None) -
     on_found = planner.extend if isinstance(planner, Planner) else None
     job = job.with_locating(search=True, stop_statuses=("crashed", "unsupported"), on_found=on_found)
     envelopes = None
+    entries: dict[str, Check] = {}
     for _ in range(_MAX_ROUNDS):
         tried = planner.plan
         run = run_checks(model, checks, job.rules, progress, envelopes=envelopes)
         report = job.annotated(locate(run, job.locating, progress), run.checks)
         if isinstance(planner, Int8Planner):
+            entries |= {check.name: check for check in report.checks}
+            report = dataclasses.replace(report, checks=tuple(entries.values()))
             planner.extend(run, report)
             tried = tried.model_copy(update={"ranges": planner.plan.ranges})
         if report.passed or planner.plan == tried:
             break
         checks = dataclasses.replace(job, plan=planner.plan).checks_for([spec])
+        if is_int8:  # The plan changes nothing in the float checks, so their first results stand.
+            checks = Checks(backends=tuple(candidate for candidate in checks.backends if candidate.quantizes))
         envelopes = run.envelopes
     return report, tried
 

@@ -82,7 +82,7 @@ class Int8Translations(Translations):
             self._worker.call(self._timeout, Calibrator.add, path, sample.inputs)
             count += 1
         self.clip_ranges = self._worker.call(self._timeout, Calibrator.ranges)
-        self.note = f"int8 calibrated on {counted(count, 'sample')} of {dataset.description}"
+        self.note = f"int8 calibrated on {counted(count, 'sample')} (data: {dataset.description})"
         if self._model.sample_options.calibration is None:
             self.note += ", which it is judged on too. --calibration gives it data of its own"
 

@@ -78,6 +78,8 @@ class PortCandidate(Candidate):
 
     def subject_for(self, model: OpenModel, judged: Callable[[Tensors], Tensors], inputs: Tensors) -> Subject:
         """Get its graph for a study, after it has run on these inputs. Raise `Unsupported` if either model has none."""
+        if not self._last_reference:
+            raise Unsupported("no sample was left to run it on")
         pairing = self._paired(self._started(model.pool), inputs)
         source = model.translations.graph_for(inputs)
         try:

@@ -75,10 +75,6 @@ class StudyClient:
             return NoEnvelope("some of its weights cannot be unrounded")
         return envelopes.of_graph(self.file(inputs, version), "fp32", None, inputs, request)
 
-    def close(self) -> None:
-        if self._worker is not None:
-            self._worker.process.kill()
-
     def _stem(self, inputs: Tensors) -> Path:
         if specs_of(inputs) not in self._stems:
             raise Unsupported("its graph for these inputs has not been studied")

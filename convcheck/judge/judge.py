@@ -123,7 +123,7 @@ class Judge:
         return f"matches the reference on {counted(self.samples, 'sample')}"
 
     def questions(self, case: Case, outputs: Tensors) -> list[tuple["Judge", Case, Tensors]]:
-        """List the comparisons that decide a sample, each as a judge, a reference and the outputs to hold against it."""
+        """List the comparisons that decide a sample, each as a judge, a reference and the outputs to judge."""
         return [(self, case, outputs)]
 
     def add_sample(self, case: Case, outputs: Tensors) -> None:

@@ -41,8 +41,8 @@ def _costly_quantizers(judge: QuantizedJudge) -> list[Culprit]:
 
 def of_kernel(kernel: WrongKernel) -> Culprit:
     message = (
-        f"the runtime computes {kernel.layer} wrongly: on exact inputs, {100 * kernel.share:.2g}% of its results are off, "
-        f"by up to {kernel.max_abs:.3g}"
+        f"the runtime computes {kernel.layer} wrongly: on exact inputs, "
+        f"{100 * kernel.share:.2g}% of its results are off, by up to {kernel.max_abs:.3g}"
     )
     if kernel.cause:
         message += f". The cause is that {kernel.cause}"

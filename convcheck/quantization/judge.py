@@ -72,6 +72,7 @@ class QuantizedJudge(Judge):
         """The sample on which the real outputs are furthest from the graph's."""
         self._real_loss = 0.0
         self._graph_loss = 0.0
+        self._why_unweighed = ""
         self._stride = 1
         self._examined = 0
         self._largest_loss = 0.0
@@ -97,7 +98,7 @@ class QuantizedJudge(Judge):
 
     @property
     def is_miscomputed(self) -> bool:
-        """Flips leave room for a wrong kernel in the envelope. One that is proved wrong fails if it adds to the loss."""
+        """The envelope has room for a wrong kernel. One that is proved wrong fails if it adds to the loss."""
         is_harmful = bool(self.wrong_kernels) and self._real_loss > _HARMFUL_EXCESS * self._graph_loss
         return is_harmful or bool(self.runtime.failed)
 
@@ -173,9 +174,10 @@ class QuantizedJudge(Judge):
         self._is_on_generated_inputs = is_on_generated_inputs
         if self.kept and not self.why_unexamined:
             try:
+                self.model.trace(self.kept[0].sample.inputs, self.kept[0].reference)  # A resumed run may not have.
                 self.weighing = self.model.weigh([case.sample.inputs for case in self.kept])
             except CheckStopped as error:
-                self._give_up(error)
+                self._why_unweighed = str(error)
         is_suspect = self.runtime.failed or self._real_loss > _SUSPICIOUS_EXCESS * self._graph_loss
         if is_suspect and self.furthest is not None and not self.has_bug:
             with contextlib.suppress(CheckStopped):
@@ -195,6 +197,8 @@ class QuantizedJudge(Judge):
                 f"it is quantized, and its rounding cannot be told from a bug: {self.why_unexamined}. "
                 "Give it as an ONNX or TFLite file, or judge it by --atol"
             )
+        if self._why_unweighed:
+            return f"its scales could not be judged: {self._why_unweighed}"
         snr_db = None if self.loss is None else self.loss.snr_db
         if snr_db is not None and snr_db < _LEAST_SNR_DB and not self._has_limits and not self._inputs_misfit:
             return f"no bug was found, but its rounding is as large as its outputs: {self.loss}. Use more bits"

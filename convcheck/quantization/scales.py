@@ -1,5 +1,6 @@
 """How well each quantizer's scale suits its tensor."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from convcheck.tensors import Array, Tensors
 MOST_BITS_LOST = 2.0
 _UNUSUAL_ROWS = 0.1
 """Data that a quantizer was not calibrated on has a few rows beyond any range. So many of the worst do not count."""
+_USUAL_OVERSHOOT = 1.25
+_FEW_CLIPPED = 0.1
+"""Such data also goes a little beyond the range. That does not count either, while it concerns so few of the values."""
 _FEWEST_VALUES = 32
 _MAX_ROWS_OF_A_SAMPLE = 64
 _BOUNDED = {"Softmax": (0, 1), "Sigmoid": (0, 1), "Tanh": (-1, 1)}
@@ -98,7 +102,9 @@ def _of_activation(traced: Traced, quantizer: Quantizer, sketch: Sketch) -> Fit 
         f"{_what_it_does(clipped, used)}: with {spelt(grid)} it holds {bottom:.3g} to {top:.3g}, and the values reach "
         f"from {sketch.bottom:.3g} to {sketch.top:.3g}. {spelt(better).capitalize()} would do"
     )
-    return Fit(quantizer.name, layer, snr_db, clipped, used, _bits_lost(sketch, grid, better), better, hint, quantizer)
+    lenient = dataclasses.replace(grid, scale=grid.scale * _USUAL_OVERSHOOT) if 0 < clipped < _FEW_CLIPPED else grid
+    bits_lost = _bits_lost(sketch, lenient, better)
+    return Fit(quantizer.name, layer, snr_db, clipped, used, bits_lost, better, hint, quantizer)
 
 
 def _is_fixed_by_its_function(quantizer: Quantizer, grid: Grid) -> bool:
@@ -109,7 +115,8 @@ def _is_fixed_by_its_function(quantizer: Quantizer, grid: Grid) -> bool:
 
 def _bits_lost(sketch: Sketch, grid: Grid, better: Grid) -> float:
     own, least = (np.bincount(sketch.rows, sketch.counts * sketch.noise(one)) for one in (grid, better))
-    usual = np.argsort(own - least)[: len(own) - int(_UNUSUAL_ROWS * len(own) + 0.75 * (len(own) > 3))]
+    unusual = max(round(_UNUSUAL_ROWS * len(own)), int(len(own) > 3))
+    usual = np.argsort(own - least)[: len(own) - unusual]
     return _bits(own[usual].sum(), least[usual].sum())
 
 

@@ -14,9 +14,9 @@ from convcheck.graph.model import Graph, Node, Value, constant, name_of, reads
 from convcheck.graph.origin import origin_of, parent_of
 from convcheck.graph.quantized.form import Form, Quantizer
 from convcheck.graph.quantized.int8 import served_by
-from convcheck.quantization.hints import Hint, of_constant, of_misreading
 from convcheck.quantization.absorbed import restore_clips
 from convcheck.quantization.findings import LayerName, Tracing, WrongConstants
+from convcheck.quantization.hints import Hint, of_constant, of_misreading
 from convcheck.quantization.layers import bias_of, head_of, lineages, readers_of, stored, weight_of
 from convcheck.quantization.originals import Match, Originals, match_bias
 from convcheck.quantization.simulation import Simulation, constants_of, relative_error

@@ -1,6 +1,7 @@
 """The pass behind `precision=int8`. It places Q/DQ pairs as TensorRT wants them, and keeps every id and origin.
 
-Types are signed and zero points are 0. Activations have one scale, weights one for each channel, and biases stay floats.
+Types are signed and zero points are 0. An activation has one scale, and a weight one for each channel.
+Biases stay floats.
 """
 
 from collections.abc import Iterator, Mapping

@@ -13,7 +13,7 @@ _MIDDLE = 128
 def with_signed_types(graph: Graph) -> tuple[Graph, list[Node]]:
     """Return the new graph, and the DequantizeLinear nodes that now read int8."""
     graph = graph.clone()
-    changed = []
+    changed: list[Node] = []
     for steps in dict.fromkeys(reads(node)[0] for node in graph.graph if _is_symmetric(node, "DequantizeLinear")):
         readers = steps.consumers()
         quantizer = steps.producer()
