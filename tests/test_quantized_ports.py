@@ -186,7 +186,7 @@ def test_a_quantizer_may_choose_its_roundings_but_not_at_random():
     ports = rounded(making_up_for_errors), rounded(lambda steps, _: np.round(steps + graphs.normal(16, 16)))
     right, wrong = checks_of(ports, weights_alone(WEIGHTS)[0], rows).values()
     assert (right.status, wrong.status, wrong.culprits[0].stage) == ("pass", "fail", "port")
-    assert any("at no greater loss" in note for note in right.notes)
+    assert any("and loses less for it" in note for note in right.notes)
 
 
 def test_a_port_in_the_other_layout():

@@ -35,7 +35,7 @@ class Tracing:
     untraced: tuple[str, ...] = ()
     """The layers with quantized constants that the source has only in another form."""
     adjusted: int = 0
-    """The number of layers whose constants the quantizer has moved further, at no greater loss."""
+    """The number of layers whose constants the quantizer has moved further, and so lowered the loss."""
 
 
 @dataclass(frozen=True)

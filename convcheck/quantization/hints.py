@@ -39,7 +39,7 @@ def of_constant(role: str, got: Array, exact: Array, grid: Grid | None) -> Hint:
             return Hint(cause)
     largest = float(np.abs(steps_off[wrong]).max())
     text = f"{wrong.sum():,} of the {wrong.size:,} values of its {role} are up to {largest:.3g} steps from the source's"
-    is_spread = wrong.mean() > _LEAST_SHARE_ON_PURPOSE and largest < _MOST_STEPS_ON_PURPOSE
+    is_spread = wrong.mean() > _LEAST_SHARE_ON_PURPOSE and _NEAR_IN_STEPS < largest < _MOST_STEPS_ON_PURPOSE
     return Hint(f"{text}, where rounding gives half a step", may_be_on_purpose=bool(is_spread))
 
 

@@ -231,7 +231,7 @@ class QuantizedJudge(Judge):
         if self.tracing.adjusted:
             layers = counted(self.tracing.adjusted, "layer")
             notes.append(
-                f"its quantizer has moved weights or biases of {layers} beyond half a step, at no greater loss"
+                f"its quantizer has moved weights or biases of {layers} beyond half a step, and loses less for it"
             )
         if self._examined < self.samples:
             notes.append(f"its graph ran on {self._examined:,} samples: the first ones, and those that lost the most")

@@ -17,6 +17,7 @@ from convcheck.tensors import Array, Tensors
 
 _RUNTIME = "onnxruntime"
 _CONVERSIONS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear"})
+_MOVES = frozenset({"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"})
 _FUSED_BEFORE_A_QUANTIZER = frozenset({"Relu", "Clip", "Add", "QuantizeLinear"})
 _MOST_STEPS = 1.5
 """A right kernel may round to the next step."""
@@ -44,24 +45,24 @@ def wrong_kernels(graph: Graph, inputs: Tensors, layer_of: Callable[[Node], Laye
 
 
 def _is_kernel(node: Node) -> bool:
-    if node.op_type in _CONVERSIONS:
+    if node.op_type in _CONVERSIONS | _MOVES:
         return False
-    producers = (value.producer() for value in reads(node))
-    reads_steps = any(producer is not None and producer.op_type == "DequantizeLinear" for producer in producers)
+    reads_steps = any(before.op_type == "DequantizeLinear" for before in _fused_before(node))
     return reads_steps or is_quantized_node(node) or node.op_type.startswith("QLinear") or "Integer" in node.op_type
+
+
+def _fused_before(node: Node) -> Iterator[Node]:
+    """Yield the nodes from each operand back to its quantizer. A runtime moves values as whole numbers."""
+    for value in reads(node) if node.op_type not in _MOVES else reads(node)[:1]:
+        producer = value.producer()
+        if producer is not None and producer.op_type in _MOVES | {"QuantizeLinear", "DequantizeLinear"}:
+            yield producer
+            yield from () if producer.op_type == "QuantizeLinear" else _fused_before(producer)
 
 
 def _kernel_of(node: Node, graph: Graph) -> Graph:
     """Cut out a node with the quantizers around it, which a runtime fuses with it."""
-    members = {node}
-    pending = [node]
-    while pending:
-        for value in reads(pending.pop()):
-            if (producer := value.producer()) is not None and producer.op_type in _CONVERSIONS - {
-                "DynamicQuantizeLinear"
-            }:
-                members.add(producer)
-                pending.append(producer)
+    members = {node, *_fused_before(node)}
     end, passed = node, []
     while len(readers := end.outputs[0].consumers()) == 1 and readers[0].op_type in _FUSED_BEFORE_A_QUANTIZER:
         passed.append(end := readers[0])

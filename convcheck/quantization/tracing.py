@@ -26,7 +26,7 @@ from convcheck.tensors import Array, Tensors
 _MADE_UP_FOR = 2.25
 """If mending a constant multiplies the error by more, another part of the port has made up for it."""
 _NO_EFFECT = 1e-10
-_AS_GOOD_AS_ROUNDING = 1.5
+_BETTER_THAN_ROUNDING = 0.95
 _SHARE_OF_ADJUSTED_LAYERS = 0.25
 
 
@@ -179,7 +179,7 @@ class Traced:
         }
         own = {name: self.as_is[name] for layer in layers for name in self._doubts[layer].mends}
         errors = [relative_error(self.simulation.run(inputs, values), reference) for values in (plain | own, plain)]
-        return layers if errors[0] <= _AS_GOOD_AS_ROUNDING * errors[1] else []
+        return layers if errors[0] <= _BETTER_THAN_ROUNDING * errors[1] else []
 
 
 def _array(value: Value) -> Array:
