@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
-from convcheck.errors import Unsupported
+from convcheck.errors import Unsupported, UsageError
 from convcheck.graph.model import Graph, Node
 from convcheck.graph.origin import Origin
 from convcheck.graph.quantized.ends import Scaling
 from convcheck.results import Offloading, Region
+from convcheck.state import State
 from convcheck.tensors import Array, Tensors, TensorSpec
 
 Runner = Callable[[Tensors], Tensors]
@@ -127,6 +128,8 @@ class Description:
     """Ranges for its dynamic inputs, by name. If it has any, a sample must be within all the ranges of one profile."""
     takes_settings: bool = False
     """Whether it is called with any of the load option `arguments` that is no input, such as a string."""
+    takes_state: bool = False
+    """Whether it takes the state of a model like itself as further inputs."""
     is_quantized: bool = False
     input_scalings: Mapping[str, Scaling] = field(default_factory=dict)
     """For each input that is quantized, what its whole numbers stand for. `output_scalings` has the outputs."""
@@ -201,6 +204,19 @@ class Source(ABC):
     def second_opinion(self, inputs: Tensors) -> Tensors:
         """Run a model that `is_graph` on another runtime, to settle a dispute between `run` and the envelope."""
         raise Unsupported("there is no other runtime")
+
+    def tokenize(self, lines: Sequence[str]) -> Tensors:
+        """Make one padded batch of inputs from lines of text. Raise `UsageError` if the model has no tokenizer."""
+        raise UsageError("text as --data needs a tokenizer. Give the model as a Hugging Face folder, or as hf:NAME.")
+
+    def state(self, inputs: Tensors) -> State | None:
+        """Find what the model keeps after a call on these inputs. Return None if it keeps nothing."""
+        return None
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[Runner]:
+        """Yield a function like `run` whose calls share the model's state. Afterwards the state is as before."""
+        yield self.run
 
     def has_drawn(self) -> bool:
         """Tell whether its runs so far have had random operators replaced by shared draws."""

@@ -15,6 +15,7 @@ from .tables import (
     error_cells,
     format_status,
     quantized_row,
+    with_cache_folded,
 )
 
 _QUANTIZED_LAYERS_SHOWN = 5
@@ -66,7 +67,7 @@ def _check_rows(check: Check) -> list[list[str]]:
         return [[check.name, format_status(check.status, check.simulated), *blanks]]
     return [
         [check.name, format_status(output.status, check.simulated), output.name, *error_cells(output)]
-        for output in check.outputs
+        for output in with_cache_folded(check.outputs)
     ]
 
 

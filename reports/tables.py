@@ -1,8 +1,10 @@
 """The columns, rows and number formats that the reports' tables share."""
 
+import dataclasses
 import math
 
 from convcheck.results import Layer, Output, QuantizedLayer, Report
+from convcheck.state import CACHE_NAMES
 
 ERROR_COLUMNS = ("max abs", "max rel", "rms", "cosine", "z")
 ACCURACY_COLUMNS = ("accuracy", "top-1", "top-5", "changed")
@@ -21,6 +23,18 @@ def format_number(value: float | None, digits: int = 3) -> str:
 
 def format_status(status: str, simulated: bool) -> str:
     return f"{status} (simulated)" if simulated else status
+
+
+def with_cache_folded(outputs: tuple[Output, ...]) -> list[Output]:
+    """Let the worst tensor of a cache stand for all of them, after the other outputs."""
+    cached = [
+        output for output in outputs if output.name.startswith(tuple(f"{name}." for name in (*CACHE_NAMES, "present")))
+    ]
+    if len(cached) < 2:
+        return list(outputs)
+    worst = max(cached, key=lambda output: (output.status == "fail", output.status != "pass", output.z or 0))
+    folded = dataclasses.replace(worst, name=f"{worst.name} (worst of {len(cached)})")
+    return [*(output for output in outputs if output not in cached), folded]
 
 
 def error_cells(output: Output) -> tuple[str, ...]:

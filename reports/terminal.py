@@ -21,6 +21,7 @@ from .tables import (
     format_status,
     layer_row,
     quantized_row,
+    with_cache_folded,
 )
 
 _COLOURS = {"pass": "green", "fail": "red"}
@@ -85,7 +86,7 @@ def _check_rows(check: Check) -> list[list[Text]]:
 
     if not check.outputs:
         return [row(check.name, check.status, [])]
-    outputs = list(check.outputs)
+    outputs = with_cache_folded(check.outputs)
     if len(outputs) > _OUTPUTS_SHOWN:
         outputs.sort(key=lambda output: (output.status != "fail", -(output.z or 0)))
     rows = []

@@ -23,7 +23,7 @@ FRAMEWORKS |= {"tensorrt_rtx", "polygraphy"}
 # The modules and folders of the core. Each may import only those that come before it.
 LAYERS = (
     *("defaults", "progress", "errors", "tensors", "text", "files", "config", "registry", "cache", "user_code"),
-    *("cuda", "layouts"),
+    *("cuda", "layouts", "state"),
     *("results", "stored", "graph", "plugins", "codegen", "evaluators", "workers", "timing", "data", "build"),
     *("envelopes", "judge", "quantization", "sources", "engine", "diagnose", "locate", "cluster", "kit"),
     *("commands", "cli"),

@@ -1,11 +1,17 @@
 """Hugging Face models as they are loaded, and BatchNorm on the statistics of the batch."""
 
+import json
+from pathlib import Path
+
 import numpy as np
+import pytest
+import tokenizers
 import torch
 import transformers
 from torch import nn
 
 import convcheck
+from convcheck.errors import UsageError
 from convcheck.frontends.torch import TorchFrontend
 from convcheck.plugins import LoadOptions
 from support import graphs
@@ -38,6 +44,54 @@ def test_a_cache_among_the_example_inputs_is_fed_and_left_as_it_was():
     assert cache.layers[0].keys.shape[2] == 2
 
 
+def saved_with_tokenizer(folder):
+    words = ["<eos>", "one", "two", "three", "four"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<eos>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(folder)
+    gpt2().save_pretrained(folder)
+    return folder
+
+
+def test_a_folder_is_a_model_and_text_is_its_data(cli):
+    Path("lines.txt").write_text("one two three\r\n\r\nfour\r\ntwo two\r\n", encoding="utf-16")
+    folder = saved_with_tokenizer("gpt")
+    done = cli("compare", folder, "--backends", "torch", "--data", "lines.txt", "--batch-size", 3, "--steps", 3)
+    assert done.status == 0, done.out
+    assert "1 sample of input_ids:3x16:int64 attention_mask:3x16:int64" in done.out
+    assert "2 steps after the prefill matched too, with top token agreement 100.0%" in done.out
+    assert done.out.count("(worst of 2)") == 2, "the cache is one row of each check"
+
+    batch = TorchFrontend().load(Path(folder), LoadOptions()).tokenize(["one two three", "four"])
+    assert batch["input_ids"][:, -3:].tolist() == [[1, 2, 3], [0, 0, 4]], "a decoder is padded on the left"
+    assert batch["attention_mask"].sum(1).tolist() == [3, 1]
+
+
+def test_a_folder_that_cannot_be_used_is_refused_with_the_cause():
+    gpt2().save_pretrained("gpt")
+    with pytest.raises(UsageError, match="has no tokenizer"):
+        TorchFrontend().load(Path("gpt"), LoadOptions()).tokenize(["one"])
+    config = json.loads(Path("gpt/config.json").read_text())
+    Path("gpt/config.json").write_text(json.dumps(config | {"n_layer": 2}))
+    with pytest.raises(UsageError, match="lacks weights"):
+        TorchFrontend().load(Path("gpt"), LoadOptions())
+    Path("gpt/own.py").write_text("raise SystemExit('it ran')")
+    Path("gpt/config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}})
+    )
+    with pytest.raises(UsageError, match="Pass --trust-code"):
+        TorchFrontend().load(Path("gpt"), LoadOptions())
+
+
+def test_an_image_models_input_comes_from_its_config():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=12, patch_size=4, num_channels=2, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained("vit")
+    source = TorchFrontend().load(Path("vit"), LoadOptions())
+    assert {name: array.shape for name, array in source.describe().example.items()} == {"pixel_values": (1, 2, 12, 12)}
+    assert source.run(source.describe().example)["logits"].shape == (1, 2)
+
+
 def test_training_uses_the_statistics_of_the_batch(cli):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
     weight, bias = (parameter.detach().numpy() for parameter in model[0].parameters())
@@ -52,3 +106,15 @@ def test_training_uses_the_statistics_of_the_batch(cli):
     cli("compare", graphs.saved(graphs.mlp(), "m.onnx"), "--training", "--backends", "onnx").assert_refused(
         "--training is for"
     )
+
+
+class Attention(nn.Module):
+    def forward(self, x, mask):
+        return nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+
+def test_a_query_whose_keys_are_all_masked_gets_zeros():
+    mask = np.tril(np.ones((4, 4), bool)) & [False, True, True, True]
+    report = convcheck.compare(Attention(), [{"x": graphs.normal(1, 2, 4, 8), "mask": mask}], "relax,torch")
+    assert report.passed
+    assert all(check.outputs[0].max_abs < 1e-5 for check in report.checks)

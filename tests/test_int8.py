@@ -148,7 +148,8 @@ def test_data_that_can_be_read_once_both_calibrates_and_is_judged():
 def test_convert_writes_the_quantized_model(cli, target):
     np.save("x.npy", batches(1)[0]["x"])
     source = graphs.saved(network(), "float.onnx")
-    done = cli("convert", source, "--to", f"{target}:precision=int8", "--data", "x.npy", "--samples", 2, "--out", "out")
+    data = ("--data", "x.npy", *(("--calibration", "x.npy") if target == "onnx" else ()))
+    done = cli("convert", source, "--to", f"{target}:precision=int8", *data, "--samples", 2, "--out", "out")
     assert done.status == 0, done.out
     assert "int8 calibrated on 8 samples" in done.out
     if target == "onnx":

@@ -47,7 +47,7 @@ _EXAMPLES = {
 _SAMPLING = (options.DataSource, options.Sampling, ImageSteps)
 _LOADING = (options.Loading, options.Permissions, options.TimeLimit)
 _OPENING = (*_SAMPLING, options.Batching, *_LOADING)
-_JUDGING = (options.Tolerances, options.Planning, options.Locating)
+_JUDGING = (options.Tolerances, options.Stepping, options.Calibrating, options.Planning, options.Locating)
 _CHECKING = (*_SAMPLING, options.Batching, *_JUDGING, *_LOADING, options.Writing)
 
 
@@ -144,7 +144,16 @@ def repair(
     return show_repair(result, arguments["out"])
 
 
-@_command(options.Backends, *_SAMPLING, options.Tolerances, options.Planning, *_LOADING, options.Writing)
+@_command(
+    options.Backends,
+    *_SAMPLING,
+    options.Tolerances,
+    options.Stepping,
+    options.Calibrating,
+    options.Planning,
+    *_LOADING,
+    options.Writing,
+)
 def bench(
     models: Annotated[list[str], Argument(metavar="MODEL…", show_default=False)],
     batch_sizes: Annotated[list[str] | None, Option("--batch-size", metavar="N,…", help="A row for each.")] = None,

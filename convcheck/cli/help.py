@@ -9,7 +9,7 @@ from convcheck.commands import options
 
 _GROUPS: dict[str, tuple[type, ...]] = {
     "What to check": (options.Backends, options.Ports, options.Planning),
-    "Samples": (options.DataSource, options.Sampling, options.Batching, options.Calibrating),
+    "Samples": (options.DataSource, options.Sampling, options.Batching, options.Stepping, options.Calibrating),
     "Images": (ImageSteps,),
     "The verdict": (options.Tolerances,),
     "Locating": (options.Locating,),

@@ -221,7 +221,9 @@ def _sample_options(data: Any, inputs: list[TensorSpec], given: Judging, config:
         raise UsageError("options for images, labels and expected outputs need --data. Give it, or leave them out.")
     is_in_files = isinstance(data, str | os.PathLike) and not split_reference(os.fspath(data))
     counts = given["samples"], given["batch_size"], given["seed"]
-    return SampleOptions(reader, inputs, *counts, is_in_files, _ranges(given), calibration=calibration)
+    return SampleOptions(
+        reader, inputs, *counts, is_in_files, _ranges(given), steps=given["steps"], calibration=calibration
+    )
 
 
 def _calibration_reader(data: Any, images: Images) -> Reader | None:

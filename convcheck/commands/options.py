@@ -52,7 +52,7 @@ class DataSource(TypedDict, total=False):
         Option(
             str,
             "PATH",
-            "Arrays, tensors, images, a recording or file.py:function. Without it, inputs are generated.",
+            "Arrays, tensors, images, text, a recording or file.py:function. Without it, inputs are generated.",
             names_files=True,
         ),
     ]
@@ -203,6 +203,10 @@ class Tolerances(TypedDict, total=False):
     max_kl: Annotated[float | None, Option(float, "X", "Fail if the mean KL divergence of the classes is higher.")]
 
 
+class Stepping(TypedDict, total=False):
+    steps: Annotated[int | None, Option(int, "N", "Calls in a sample, for a model that keeps state.", minimum=1)]
+
+
 class Calibrating(TypedDict, total=False):
     calibration: Annotated[
         Any,
@@ -245,7 +249,7 @@ class Shared(Sampling, Batching, Loading, Permissions, TimeLimit, total=False):
     """The command line that repeats the run, for the report."""
 
 
-class Judging(Shared, Tolerances, Calibrating, Planning, Locating, total=False):
+class Judging(Shared, Tolerances, Stepping, Calibrating, Planning, Locating, total=False):
     """The keyword arguments of every command that judges outputs."""
 
 

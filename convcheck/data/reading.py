@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ from convcheck.data.columns import SUFFIXES, Column, Table, open_table
 from convcheck.data.fitting import Fitter
 from convcheck.data.sample import Dataset, Sample
 from convcheck.errors import UsageError, brief, listing
-from convcheck.files import require_readable
+from convcheck.files import read_text, require_readable
 from convcheck.plugins import Argument
-from convcheck.tensors import TensorSpec, is_array, to_array
+from convcheck.tensors import Tensors, TensorSpec, is_array, to_array
 from convcheck.user_code import call_user_code, load_object, split_reference
 
 _END = object()
+_LINES_IN_A_BATCH = 4
 _TORCH_SUFFIXES = (".pt", ".pth")
 _STATISTICS = re.compile(r"(^|[\W_])(means?|stds?|stats|classes|labels|anchors|palette)($|[\W_])", re.IGNORECASE)
 
@@ -51,6 +52,7 @@ class Target:
     """Returns the model's first input with a shape. If the model declares none, this searches for one that runs."""
     takes_settings: bool = False
     """Whether the model gets strings or Nones from the first sample."""
+    tokenize: Callable[[Sequence[str]], Tensors] | None = None
 
 
 _Open = Callable[[Target], Dataset]
@@ -63,6 +65,8 @@ class Reader:
     open: _Open
     arguments: tuple[Argument, ...]
     """What the first sample is made of."""
+    uses_model: bool = False
+    """Whether reading calls the source, and so must not run beside it."""
 
     def __call__(self, target: Target) -> Dataset:
         return self.open(target)
@@ -87,6 +91,9 @@ def reader_of(data: Data) -> Reader:
         _reject_unused_options(data)
         require_readable(path, "data")
         return _reader_of_items(functools.partial(registry.role("torch-data").read_tensors, path), label, is_file=True)
+    if path.is_file() and path.suffix.lower() == ".txt":
+        _reject_unused_options(data)
+        return _reader_of_text(path)
     return Reader(_reader_of_path(path, data), arguments_named(array_files.names_in(path)))
 
 
@@ -106,6 +113,27 @@ def _reader_of_items(get: Callable[[], Any], label: str, is_file: bool = False) 
         raise UsageError(f"data {label} holds a {type(data).__name__}. Give tensors.")
     unread = [data]
     return Reader(lambda target: _from_items(unread.pop() if unread else get(), label, target, is_file), arguments)
+
+
+def _reader_of_text(path: Path) -> Reader:
+    """Each line that is not blank is a row of a sample."""
+    require_readable(path, "data")
+    numbered = [(number, line) for number, line in enumerate(read_text(path, "data").split("\n"), 1) if line.strip()]
+    if not numbered:
+        raise UsageError(f"data {path} holds no text. Give a line for each sample.")
+
+    def open_text(target: Target) -> Dataset:
+        rows = target.batching.size or _LINES_IN_A_BATCH
+        batches = [numbered[start : start + rows] for start in range(0, len(numbered), rows)]
+
+        def samples() -> Iterator[Sample]:
+            assert target.tokenize is not None
+            for batch in batches:
+                yield Sample(target.tokenize([line for _, line in batch]), f"{path.name}:{batch[0][0]}-{batch[-1][0]}")
+
+        return Dataset(samples, str(path), len(batches))
+
+    return Reader(open_text, (), uses_model=True)
 
 
 def _reject_unused_options(data: Data, is_images: bool = False) -> None:

@@ -20,6 +20,8 @@ class Sample:
     """The reference outputs that were stored with the sample."""
     is_slice: bool = False
     """Whether the sample is one of several that were cut from the rows of an array."""
+    later: tuple[Tensors, ...] = ()
+    """The inputs of the calls that follow, for a model that keeps state."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,17 @@ def limited(dataset: Dataset, limit: int | None) -> Dataset:
     return dataclasses.replace(dataset, samples=lambda: itertools.islice(dataset.samples(), limit), size=size)
 
 
+def in_sequences(dataset: Dataset, steps: int) -> Dataset:
+    """Make each run of so many samples one, with the others as its later calls. The last run may be shorter."""
+
+    def samples() -> Iterator[Sample]:
+        stream = dataset.samples()
+        for first in stream:
+            yield dataclasses.replace(first, later=tuple(one.inputs for one in itertools.islice(stream, steps - 1)))
+
+    return dataclasses.replace(dataset, samples=samples, size=dataset.size and -(-dataset.size // steps))
+
+
 def peek(dataset: Dataset) -> tuple[Sample, Dataset]:
     """Read the first sample. Return it, and a dataset that still starts with it."""
     rest = dataset.samples()

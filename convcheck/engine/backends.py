@@ -1,6 +1,8 @@
 """The candidates that a backend builds in a worker: the `graph` check, backends, accelerators and importers."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from convcheck.graph.symbolic.limits import SizeLimits
 from convcheck.plugins import Backend
 from convcheck.sources.opening import OpenModel
 from convcheck.sources.translations import Translation, Translations
+from convcheck.state import State
 from convcheck.tensors import Tensors, TensorSpec, shapes_of, specs_of
 from convcheck.timing.latency import TimingOptions
 from convcheck.timing.profiling import Profile
@@ -126,6 +129,25 @@ class BackendCandidate(Candidate):
             return outputs
 
         return run
+
+    def run_calls(
+        self, model: OpenModel, state: State, calls: Sequence[Tensors], references: Sequence[Tensors]
+    ) -> Iterator[Tensors]:
+        if self.folder is not None:
+            raise Unsupported("the model that was written takes no state")
+        if self.quantizes or self.backend.source_form or not state.has_graph_after(calls[0]):
+            raise Unsupported("its later calls have no graph")
+        carried = state.initial
+        for call, reference in zip(calls, references, strict=True):
+            task = functools.partial(self.task, model.pool, model.translations, call | carried, reference)
+            try:
+                outputs = task()()
+            except Crashed as error:
+                if not self.recover(model.pool, error):
+                    raise
+                outputs = task()()
+            carried = state.carried(outputs)
+            yield outputs
 
     def declared_shapes(self, model: OpenModel) -> Declared:
         """A size that would need another translation or build is fixed, unless the user has given a range."""

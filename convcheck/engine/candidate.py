@@ -1,7 +1,7 @@
 """A candidate computes the outputs of one check. Each kind of check has its own subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from convcheck.build.requests import BuildInfo
@@ -14,6 +14,7 @@ from convcheck.graph.plan import Plan
 from convcheck.results import Check
 from convcheck.sources.opening import OpenModel
 from convcheck.sources.translations import Translations
+from convcheck.state import State
 from convcheck.tensors import Tensors
 from convcheck.timing.stopwatch import Stopwatch
 from convcheck.workers.pool import WorkerPool
@@ -103,6 +104,16 @@ class Candidate(ABC):
     @abstractmethod
     def declared_shapes(self, model: OpenModel) -> Declared:
         """Say which input shapes it takes as it is. It must have run a sample."""
+
+    @abstractmethod
+    def run_calls(
+        self, model: OpenModel, state: State, calls: Sequence[Tensors], references: Sequence[Tensors]
+    ) -> Iterator[Tensors]:
+        """Yield the outputs of calls that share its own state. Raise `Unsupported` if it cannot be stepped."""
+
+    def takes_state(self, model: OpenModel, state: State) -> bool:
+        """Tell whether it can be given the source's state as further inputs."""
+        return True
 
     def refusal(self, inputs: Tensors) -> str | None:
         """Say why it is not to get these inputs, since they would take another build. Return None if it may."""

@@ -33,6 +33,8 @@ _ALLOWED_CLASSES = {
     "convcheck.build.requests": {"BuildInfo"},
     "convcheck.data.sample": {"Sample"},
     "convcheck.engine.candidate": {"History"},
+    "convcheck.engine.stepping.judge": {"StepJudge"},
+    "convcheck.state": {"Call"},
     "convcheck.envelopes.allowance": {"Allowance"},
     "convcheck.envelopes.coherence": {"NoiseSample"},
     "convcheck.envelopes.estimate": {"EnvelopeEstimate", "Familiarity"},
@@ -111,7 +113,8 @@ class Checkpoint:
         """Add a sample to the running digest of the data."""
         if self._path is None:
             return digest
-        for array in (*sample.inputs.values(), *(sample.expected or {}).values(), sample.labels):
+        later = (array for inputs in sample.later for array in inputs.values())
+        for array in (*sample.inputs.values(), *(sample.expected or {}).values(), sample.labels, *later):
             if array is not None:
                 digest = zlib.crc32(array.tobytes(), digest)
         return digest

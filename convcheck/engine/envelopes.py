@@ -2,23 +2,27 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 from pathlib import Path
 
 from convcheck import registry
 from convcheck.build.prepare import in_planned_precision
 from convcheck.cache import key_of
-from convcheck.envelopes.envelope import Envelope, EnvelopeMaker, EnvelopeRequest, NoEnvelope
+from convcheck.envelopes.envelope import Carried, Envelope, EnvelopeMaker, EnvelopeRequest, NoEnvelope
 from convcheck.errors import CheckStopped, Unsupported
 from convcheck.graph import storage
+from convcheck.graph.model import output_specs
 from convcheck.graph.narrowing import Precision, with_precision
 from convcheck.graph.plan import Plan, marked
 from convcheck.sources.translations import Translations
+from convcheck.state import Call, State
 from convcheck.tensors import Tensors, digest_of_tensors
 from convcheck.workers.pool import WorkerPool
 from convcheck.workers.worker import Timeout, Worker
 
 _GRAPHS_KEPT_READY = 4
+_SEQUENCES_KEPT = 2
 
 
 class Envelopes:
@@ -27,6 +31,9 @@ class Envelopes:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._worker: Worker[_EnvelopeService] | None = None
+        self._timeout = Timeout(pool.start_timeout, "computing the envelope")
+        self._carried: dict[str, Tensors] = {}
+        """The exact state after each sequence whose noisy states the worker still has, by its key."""
         self._lost: NoEnvelope | None = None
         """Why there are no more envelopes of whole models, once one has cost the worker its life."""
 
@@ -72,20 +79,55 @@ class Envelopes:
                 cache.store(key, [file])
         return envelope
 
+    def of_call(
+        self,
+        translations: Translations,
+        precision: Precision,
+        plan: Plan | None,
+        state: State,
+        inputs: Tensors,
+        request: EnvelopeRequest,
+    ) -> Envelope | NoEnvelope:
+        """Get the envelope of a later call. Each noisy run has carried its own state through the calls before it."""
+        calls = [*(inputs.earlier if isinstance(inputs, Call) else ()), dict(inputs)]
+        if not state.has_graph_after(calls[0]):
+            return NoEnvelope("its later calls have no graph")
+        keys = list(
+            itertools.accumulate(map(digest_of_tensors, calls), key_of, initial=key_of(precision, plan, request))
+        )
+        done = max((number for number, key in enumerate(keys[:-1]) if self._carried.get(key) is not None), default=0)
+        carried = self._carried[keys[done]] if done else state.initial
+        envelope: Envelope | NoEnvelope = NoEnvelope("there is no call")
+        for number in range(done, len(calls)):
+            try:
+                path = translations.graph_for(calls[number] | carried).path
+                arguments = (path, precision, plan, calls[number], request, state, keys[number : number + 2])
+                envelope, carried = self.start().call(self._timeout, _EnvelopeService.make_for_call, *arguments)
+            except CheckStopped as error:
+                return self._after(error)
+            self._carried.pop(keys[number], None)
+            self._carried.pop(keys[number + 1], None)
+            self._carried[keys[number + 1]] = carried
+            while len(self._carried) > _SEQUENCES_KEPT:
+                del self._carried[next(iter(self._carried))]
+        return envelope
+
     def of_graph(
         self, path: Path | None, precision: Precision, plan: Plan | None, inputs: Tensors, request: EnvelopeRequest
     ) -> Envelope | NoEnvelope:
         """Compute the envelope of the graph in the file `path`, which may be a part of the model."""
         if path is None:
             return NoEnvelope("there is no graph")
-        worker = self.start()
-        timeout = Timeout(self._pool.start_timeout, "computing the envelope")
         try:
-            return worker.call(timeout, _EnvelopeService.make, path, precision, plan, inputs, request)
+            return self.start().call(self._timeout, _EnvelopeService.make, path, precision, plan, inputs, request)
         except CheckStopped as error:
-            if not worker.process.is_alive:
-                self._worker = None
-            return NoEnvelope(str(error), error.is_accident)
+            return self._after(error)
+
+    def _after(self, error: CheckStopped) -> NoEnvelope:
+        self._carried.clear()
+        if self._worker is not None and not self._worker.process.is_alive:
+            self._worker = None
+        return NoEnvelope(str(error), error.is_accident)
 
 
 class _EnvelopeService:
@@ -94,11 +136,35 @@ class _EnvelopeService:
     def __init__(self) -> None:
         self._evaluator = registry.role("envelope")
         self._maker = functools.lru_cache(_GRAPHS_KEPT_READY)(self._load)
+        self._states: dict[str, dict[int | None, Tensors]] = {}
 
     def make(
         self, path: Path, precision: Precision, plan: Plan | None, inputs: Tensors, request: EnvelopeRequest
     ) -> Envelope | NoEnvelope:
         return self._maker(path, precision, plan).make(inputs, request)
+
+    def make_for_call(
+        self,
+        path: Path,
+        precision: Precision,
+        plan: Plan | None,
+        inputs: Tensors,
+        request: EnvelopeRequest,
+        state: State,
+        keys: list[str],
+    ) -> tuple[Envelope | NoEnvelope, Tensors]:
+        """Continue the sequence `keys[0]` as `keys[1]`. Return the exact state too, in the graph's own types."""
+        carried = Carried(state, self._states.pop(keys[0], {None: state.initial}))
+        envelope = self._maker(path, precision, plan).make(inputs, request, carried)
+        if isinstance(envelope, NoEnvelope):
+            raise Unsupported(envelope.reason)
+        self._states.pop(keys[1], None)
+        self._states[keys[1]] = carried.after
+        while len(self._states) > 2 * _SEQUENCES_KEPT:
+            del self._states[next(iter(self._states))]
+        types = {spec.name: spec.dtype for spec in output_specs(storage.load(path))}
+        exact = carried.after[None]
+        return envelope, {name: exact[name].astype(types[output]) for output, name in state.links.items()}
 
     def _load(self, path: Path, precision: Precision, plan: Plan | None) -> EnvelopeMaker:
         planned = in_planned_precision(marked(storage.load(path), plan))

@@ -10,6 +10,7 @@ from convcheck.engine.checkpoint import Checkpoint
 from convcheck.engine.checks import Checks
 from convcheck.engine.probing.coverage import Seen
 from convcheck.engine.remote import Remote, RemoteResults
+from convcheck.engine.stepping.steps import Steps
 from convcheck.errors import CheckStopped, listing
 from convcheck.judge.case import Case
 from convcheck.judge.judge import Judge
@@ -49,7 +50,9 @@ class SampleLoop:
         progress: Progress | None,
         seen: Seen,
         rules: Rules,
+        steps: Steps,
     ) -> None:
+        self._steps = steps
         self._model = model
         self._judges = judges
         self._checkpoint = checkpoint
@@ -148,6 +151,7 @@ class SampleLoop:
             case = Case(step.sample, reference, graph_outputs)
             for candidate, outputs in results.items():
                 self._judges[candidate].add_sample(case, outputs)
+            self._steps.add_sample(step.sample, (one for one in results if not self._judges[one].failed))
 
     def _advance(self, step: _Step, checks: Checks, digest: int) -> None:
         for candidate in checks:

@@ -1,10 +1,11 @@
 """The candidate for a port: a model that the user converted, and gave with `--against`."""
 
+import contextlib
 import copy
 import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from convcheck.sources.loaded import Intermediates
 from convcheck.sources.opening import OpenModel
 from convcheck.sources.pairing import Pairing
 from convcheck.sources.translations import Translation, Translations
+from convcheck.state import State
 from convcheck.tensors import Tensors, is_float
 from convcheck.workers.pool import WorkerPool
 
@@ -145,6 +147,35 @@ class PortCandidate(Candidate):
             return self._widened(outputs, reference)
 
         return run
+
+    def changes_buffers(self, model: OpenModel) -> bool:
+        with contextlib.suppress(CheckStopped):
+            return bool((self._state(model) or State()).initial)
+        return False
+
+    def takes_state(self, model: OpenModel, state: State) -> bool:
+        with contextlib.suppress(CheckStopped):
+            own = self._state(model) or State()
+            return own.is_lifted and list(own.links.values()) == list(state.links.values())
+        return False
+
+    def run_calls(
+        self, model: OpenModel, state: State, calls: Sequence[Tensors], references: Sequence[Tensors]
+    ) -> Iterator[Tensors]:
+        if self.study is not None:
+            raise Unsupported("a quantized port is not stepped")
+        if state.tokens is not None and (self._state(model) or State()).tokens is None:
+            raise Unsupported("the port does not both return and take a cache")
+        port, pairing = self.running(model.pool, calls[0])
+        results, error = port.run_calls([pairing.feed(call) for call in calls])
+        for result, reference in zip(results, references, strict=False):
+            yield self._widened(pairing.as_source(result, reference), reference)
+        if error is not None:
+            raise error
+
+    def _state(self, model: OpenModel) -> State | None:
+        port, pairing = self.running(model.pool, model.first.inputs)
+        return port.state(pairing.feed(model.first.inputs))
 
     def envelope(
         self, model: OpenModel, envelopes: Envelopes, inputs: Tensors, request: EnvelopeRequest

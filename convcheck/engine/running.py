@@ -20,6 +20,7 @@ from convcheck.engine.probing.check import ProbeFailure
 from convcheck.engine.probing.prober import Prober
 from convcheck.engine.probing.verdict import with_failure
 from convcheck.engine.remote import Remote
+from convcheck.engine.stepping.steps import Steps
 from convcheck.errors import UsageError, listing
 from convcheck.graph.model import output_specs
 from convcheck.judge.judge import Judge
@@ -46,6 +47,7 @@ class Run:
     notes: tuple[str, ...]
     prober: Prober
     coverage: tuple[str, ...]
+    steps: Steps
 
     def probe_failure(self, candidate: Candidate) -> ProbeFailure | None:
         probes = self.prober.probes.get(candidate)
@@ -77,6 +79,7 @@ class Run:
             check = dataclasses.replace(check, probes=tuple(probes.results))
         if (failure := self.probe_failure(candidate)) is not None:
             check = with_failure(check, failure)
+        check = self.steps.verdict(candidate, check)
         check = dataclasses.replace(check, coverage=self.prober.coverage.get(candidate, ()))
         if substitute := self.checks.substitutes.get(candidate.name):
             regions = next(other for other in self.checks if other.name == substitute).history.info.regions
@@ -150,6 +153,7 @@ def run_checks(
             calibrate(model, checks.backends, progress)
     judge_maker = JudgeMaker(model, rules, envelopes)
     judges = judge_maker.judges_for(checks)
+    steps = Steps(model, rules, envelopes, judges)
     identity = _identity(model, checks, rules) if checkpoint_folder else {}
     checkpoint = Checkpoint(checkpoint_folder, identity, judges)
 
@@ -166,7 +170,7 @@ def run_checks(
     if len(turns) > 1:
         model = model.replayable()
     prober = Prober(model, judges, rules, envelopes, progress)
-    loop = SampleLoop(model, judges, checkpoint, remote, progress, prober.seen, rules)
+    loop = SampleLoop(model, judges, checkpoint, remote, progress, prober.seen, rules, steps)
     for turn in turns:
         loop.run(turn)
         for candidate in turn:
@@ -176,6 +180,9 @@ def run_checks(
                     judge.weigh(is_on_generated_inputs=model.dataset.domains is not None)
         with model.stopwatch.timing("probe"):
             prober.run(turn)
+            for candidate in turn:
+                if candidate not in prober.probes or prober.probes[candidate].failure is None:
+                    steps.probe(candidate, prober.seen.first)
         for port in turn.ports:
             with model.stopwatch.timing("judge"):
                 port_notes = (_training_warning(model, port), judge_maker.precision_hint(port, judges[port]))
@@ -183,10 +190,10 @@ def run_checks(
         for candidate in turn:
             # Locating uses the worker of a check that failed or has regions. Another turn needs the RAM more.
             has_failed = judges[candidate].failed or (candidate in prober.probes and prober.probes[candidate].failure)
-            is_needed = keep_workers or has_failed or candidate.history.info.regions
+            is_needed = keep_workers or has_failed or steps.failure(candidate) or candidate.history.info.regions
             if len(turns) > 1 or not is_needed:
                 candidate.close()
-    return Run(model, checks, judges, envelopes, checkpoint, keep_workers, tuple(notes), prober, prober.finish())
+    return Run(model, checks, judges, envelopes, checkpoint, keep_workers, tuple(notes), prober, prober.finish(), steps)
 
 
 def _training_warning(model: OpenModel, port: PortCandidate) -> str | None:
@@ -217,7 +224,7 @@ def _identity(model: OpenModel, checks: Checks, rules: Rules) -> dict[str, str]:
         "model weights": str(model.source.fingerprint()),
         "model code": model.source.code_digest(),
         "checks": str(check_identities),
-        "rules": str((rules, dict(model.name_map))),
+        "rules": str((rules, dict(model.name_map), model.sample_options.steps)),
     }
 
 

@@ -16,6 +16,7 @@ from convcheck.graph.half_weights import HalfWeight, half_weights
 from convcheck.graph.model import Graph, all_nodes
 from convcheck.graph.origin import describe
 from convcheck.plugins import NoisyEvaluator, NoisyRun, Rounding, RoundingEvaluator
+from convcheck.state import State
 from convcheck.tensors import Array, Tensors, is_float
 
 Effort = Literal["plain", "quick", "thorough"]
@@ -96,6 +97,15 @@ class NoEnvelope:
     """Whether there would have been one, but for a killed process, a time limit, or a full disk or RAM."""
 
 
+@dataclass(frozen=True)
+class Carried:
+    """The state of each run, before and after one call. The keys are the seeds, and None for the run without noise."""
+
+    state: State
+    before: dict[int | None, Tensors]
+    after: dict[int | None, Tensors] = field(default_factory=dict)
+
+
 MakeEnvelope = Callable[[Tensors, EnvelopeRequest], Envelope | NoEnvelope]
 
 
@@ -111,13 +121,13 @@ class EnvelopeMaker:
         self._evaluator = evaluator(decisions.exposing(graph, score_names))
         self._nodes = {node.name: node for node in all_nodes(graph)}
 
-    def make(self, inputs: Tensors, request: EnvelopeRequest) -> Envelope | NoEnvelope:
+    def make(self, inputs: Tensors, request: EnvelopeRequest, carried: Carried | None = None) -> Envelope | NoEnvelope:
         """Compute one sample's envelope. A thorough one includes the runs of a quick one, so it is never narrower."""
         if request.rounding != "typical" and not isinstance(self._evaluator, RoundingEvaluator):
             return NoEnvelope("the plug-in in the role 'envelope' models only typical rounding")
         if request.rounding == "constants" and self._kinds.rounds_by_hand:
             return NoEnvelope("a graph rounds its activations with Round, Floor or Ceil")
-        run = functools.partial(self._run, request, inputs)
+        run = functools.partial(self._run_with_state, request, inputs, carried)
         plain = run(None, 1.0)
         overflows = dict(plain.overflows)
         envelope = Envelope(plain.outputs, self._kinds, (), half_weights=self._half_weights)
@@ -138,6 +148,17 @@ class EnvelopeMaker:
             envelope.spread[name] = _with_unseen_flips(envelope.spread[name])
         descriptions = tuple(self._describe_overflow(name, peak) for name, peak in overflows.items())
         return dataclasses.replace(envelope, overflows=descriptions)
+
+    def _run_with_state(
+        self, request: EnvelopeRequest, inputs: Tensors, carried: Carried | None, seed: int | None, gain: float
+    ) -> NoisyRun:
+        if carried is None:
+            return self._run(request, inputs, seed, gain)
+        # A call with more runs than the one before starts the new ones from the exact state.
+        result = self._run(request, inputs | carried.before.get(seed, carried.before[None]), seed, gain)
+        carried.after[seed] = carried.state.carried(result.outputs)
+        outputs = {name: array for name, array in result.outputs.items() if name not in carried.state.links}
+        return NoisyRun(outputs, result.overflows)
 
     def _run(self, request: EnvelopeRequest, inputs: Tensors, seed: int | None, gain: float) -> NoisyRun:
         if isinstance(self._evaluator, RoundingEvaluator) and request.rounding != "typical":

@@ -63,6 +63,8 @@ class Judge:
         self.is_all_masked = True
         """Whether `--mask-by` has left no position of any sample."""
         self.exhibits: list[Exhibit] = []
+        self.later: Judge | None = None
+        """The judge of each sample's calls after the first, if it has such."""
         self.refiner = Refiner(error_model, widenings)
         self.last_allowances: Allowances = {}
         """What the last sample that got its own envelope was judged by."""
@@ -98,11 +100,11 @@ class Judge:
 
     @property
     def loss(self) -> Loss | None:
-        return self.meter.loss(self.accuracy) if self.meter is not None and self.samples else None
+        return self.meter.loss(self.accuracy) if self.meter is not None and self.meter.has_samples else None
 
     def connections(self) -> list[object]:
         """List the objects that it uses which hold workers, and so cannot be saved with it."""
-        return [self.error_model, *self.refiner.widenings]
+        return [self.error_model, *self.refiner.widenings, *(self.later.connections() if self.later else ())]
 
     def notes(self) -> list[str]:
         """Say what a subclass has found beyond the outputs' results."""
@@ -163,6 +165,8 @@ class Judge:
             self._judge_by_envelope(case, outputs)
         self._rechecks = []
         self._judge_group()
+        if self.later is not None:
+            self.later.finish()
 
     def _judge_values(self, case: Case, outputs: Tensors) -> None:
         estimate = self.refiner.estimate(case)

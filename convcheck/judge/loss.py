@@ -43,12 +43,14 @@ class LossMeter:
     output: str | None = None
     differences: dict[str, Differences] = field(default_factory=dict)
     """For each floating-point output."""
+    has_samples: bool = False
     rows: int = 0
     agreeing: int = 0
     divergence: float | None = None
 
     def add(self, reference: Tensors, outputs: Tensors) -> None:
         """Raise `UsageError` if a gate needs a kind of output that the model lacks."""
+        self.has_samples = True
         name = self._class_output(reference)
         self._require_outputs(reference, name)
         comparable = {key for key, array in reference.items() if key in outputs and outputs[key].shape == array.shape}

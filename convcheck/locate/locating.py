@@ -50,7 +50,7 @@ def _subject(run: Run, candidate: Candidate, check: Check, options: LocateOption
     if not needs_search and not has_details:
         return None
     failure = run.probe_failure(candidate)
-    judge = (failure and failure.finding.judge) or run.judges[candidate]
+    judge = (failure and failure.finding.judge) or run.steps.failure(candidate) or run.judges[candidate]
     has_overflowed = check.status == "fail" and judge.overflowed_on is not None
     inherits_fault = judge.follows_graph and judge.worst is not None and not has_overflowed
     return Subject(check, sample or run.model.first, needs_search, inherits_fault)
@@ -66,6 +66,8 @@ def _failing_sample(run: Run, candidate: Candidate, check: Check, options: Locat
         # A port that raises gives no tensors to compare, and its error already says where.
         return failure.sample if failure.finding.judge or not isinstance(candidate, PortCandidate) else None
     judge = run.judges[candidate]
+    if (later := run.steps.failure(candidate)) is not None and not judge.failed:
+        return run.steps.stepper.with_reference_state(candidate, later.first_wrong) if options.search else None
     if isinstance(judge, QuantizedJudge):  # Its loss has no sample of its own, and needs no search.
         if isinstance(candidate, PortCandidate) and judge.has_bug:
             return judge.function.worst[1] if judge.function.worst else run.model.first

@@ -1,14 +1,17 @@
 """The source for a plain function of NumPy arrays, which can be run but has no graph."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from convcheck import registry
 from convcheck.data.arguments import call_for, mentions
 from convcheck.errors import Crashed, Unsupported
 from convcheck.graph.model import Graph
-from convcheck.plugins import Argument, Description, Source
+from convcheck.plugins import Argument, Description, Runner, Source
+from convcheck.state import State, cache_argument
 from convcheck.tensors import Tensors, TensorSpec, named_leaves, to_array
 
 _MAX_UNNAMED_INPUTS = 16
@@ -24,6 +27,7 @@ class CallableSource(Source):
         except ValueError:  # Some builtins have no signature.
             signature = inspect.Signature([inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)])
         self._parameters = list(signature.parameters.values())
+        self._cache_argument = cache_argument(signature.parameters)
         self._call = call_for(signature, arguments, mentions([function]))
         self._may_need_torch = any(argument.is_torch for argument in arguments)
         self._needs_torch = False
@@ -41,7 +45,30 @@ class CallableSource(Source):
         return Description("callable", "callable", tuple(inputs), positional=True)
 
     def run(self, inputs: Tensors) -> Tensors:
-        leaves = named_leaves(self._result(inputs), taken=inputs)
+        return self._outputs(self._result(inputs), inputs)
+
+    def state(self, inputs: Tensors) -> State | None:
+        if self._cache_argument is None:
+            return None
+        return None if _cache_in(self._result(inputs)) is None else State(tokens=next(iter(inputs)))
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[Runner]:
+        def step(inputs: Tensors) -> Tensors:
+            result = self._result(inputs)
+            if self._cache_argument is not None and (cache := _cache_in(result)) is not None:
+                carried: dict[str, Any] = {self._cache_argument: cache}
+                self._function = functools.partial(function, **carried)
+            return self._outputs(result, inputs)
+
+        function = self._function
+        try:
+            yield step
+        finally:
+            self._function = function
+
+    def _outputs(self, result: object, inputs: Tensors) -> Tensors:
+        leaves = named_leaves(result, taken=inputs)
         outputs = {name: to_array(leaf).copy() for name, leaf in leaves.items()}
         for name, array in outputs.items():
             if array.dtype.kind in "OUS":
@@ -85,3 +112,7 @@ class CallableSource(Source):
                 break
             arguments.append(values.pop(spec.name))
         return self._function(*arguments, **values)
+
+
+def _cache_in(result: object) -> object:
+    return result.get(cache_argument(result)) if isinstance(result, Mapping) else None

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from convcheck.cache import digest_of_files
-from convcheck.errors import Crashed, UsageError, as_stop
+from convcheck.errors import CheckStopped, Crashed, UsageError, as_stop
 from convcheck.plugins import Description, ShapeRange, Step
 from convcheck.sources.identify import ModelRef
 from convcheck.sources.loaded import Excerpt, Intermediates, LoadedSource
+from convcheck.state import State
 from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions
 from convcheck.user_code import split_reference
@@ -115,6 +116,18 @@ class SourceClient:
 
     def run_unconverted(self, inputs: Tensors) -> Tensors:
         return self._call("running", LoadedSource.run, inputs)
+
+    def tokenize(self, lines: Sequence[str]) -> Tensors:
+        return self._call_exporter("tokenizing", LoadedSource.tokenize, lines)
+
+    def state(self, inputs: Tensors) -> State | None:
+        return self._call("running", LoadedSource.state, inputs)
+
+    def decode(self, state: State, given: Sequence[Tensors], count: int) -> tuple[list[Tensors], list[Tensors]]:
+        return self._call("running", LoadedSource.decode, state, given, count)
+
+    def run_calls(self, calls: Sequence[Tensors]) -> tuple[list[Tensors], CheckStopped | None]:
+        return self._call("running", LoadedSource.run_calls, calls)
 
     def has_drawn(self) -> bool:
         return self._call("running", LoadedSource.has_drawn)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from convcheck.sources.callables import CallableSource
 from convcheck.sources.identify import ModelRef, find_frontend, frontends, is_live_model
 from convcheck.sources.lines import lines_run
 from convcheck.sources.tensor_store import TensorStore
+from convcheck.state import State, next_token_call
 from convcheck.tensors import Tensors, TensorSpec, as_real
 from convcheck.timing.latency import TimingOptions, timings
 from convcheck.user_code import call_user_code, digest_of_user_code, load_object, noting_reads, split_reference
@@ -66,14 +67,35 @@ class LoadedSource:
         return self._source.guess_inputs()
 
     def run(self, inputs: Tensors) -> Tensors:
-        try:
+        with _keeping_tracebacks():
             return self._source.run(inputs)
-        except SystemExit as error:
-            raise _with_traceback(Crashed(f"it called sys.exit({error.code!r})"), error) from error
-        except Exception as error:
-            if isinstance(error, ConvcheckError):
-                raise
-            raise _with_traceback(as_stop(error), error) from error
+
+    def tokenize(self, lines: Sequence[str]) -> Tensors:
+        return self._source.tokenize(lines)
+
+    def state(self, inputs: Tensors) -> State | None:
+        with _keeping_tracebacks():
+            return self._source.state(inputs)
+
+    def decode(self, state: State, given: Sequence[Tensors], count: int) -> tuple[list[Tensors], list[Tensors]]:
+        """Return so many calls and their outputs. Those that are given are continued with the model's own tokens."""
+        calls: list[Tensors] = []
+        outputs: list[Tensors] = []
+        with _keeping_tracebacks(), self._source.stepping() as step:
+            for number in range(count):
+                calls.append(given[number] if number < len(given) else next_token_call(state, calls, outputs[-1]))
+                outputs.append(as_real(step(calls[-1])))
+        return calls, [{name: one[name] for name in one if name not in state.links} for one in outputs]
+
+    def run_calls(self, calls: Sequence[Tensors]) -> tuple[list[Tensors], CheckStopped | None]:
+        """Make calls that share their state. Return the outputs of those before any that raises, and its error."""
+        outputs: list[Tensors] = []
+        try:
+            with _keeping_tracebacks(), self._source.stepping() as step:
+                outputs.extend(as_real(step(call)) for call in calls)
+        except CheckStopped as error:
+            return outputs, error
+        return outputs, None
 
     def second_opinion(self, inputs: Tensors) -> Tensors:
         return self._source.second_opinion(inputs)
@@ -127,6 +149,18 @@ class LoadedSource:
                 storage.save(part.source.translate(part.inputs), path.with_suffix(".onnx"))
                 graph = path.with_suffix(".onnx")
         return Excerpt(path, graph, part.inputs, as_real(part.source.run(part.inputs)), part.code, part.runner)
+
+
+@contextlib.contextmanager
+def _keeping_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise _with_traceback(Crashed(f"it called sys.exit({error.code!r})"), error) from error
+    except ConvcheckError:
+        raise
+    except Exception as error:
+        raise _with_traceback(as_stop(error), error) from error
 
 
 def _with_traceback(ours: ConvcheckError, error: BaseException) -> ConvcheckError:

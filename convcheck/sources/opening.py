@@ -8,7 +8,9 @@ from convcheck.cache import Cache
 from convcheck.data.probes.probe import Base
 from convcheck.data.sample import Dataset, Sample
 from convcheck.data.shapes import given_shapes
-from convcheck.data.streams import spooled
+from convcheck.data.streams import in_sequences, peek, spooled
+from convcheck.defaults import SAMPLES
+from convcheck.errors import CheckStopped
 from convcheck.graph.model import Graph, digest_of, weight_bytes
 from convcheck.progress import Progress, report_progress
 from convcheck.sources.client import SourceClient
@@ -104,6 +106,8 @@ def open_model(
     report_progress(progress, "translating the model" if translate else "choosing the samples", "opening")
     with stopwatch.timing("translate"):
         first, dataset = choose_samples(request.samples, source, translations)
+        if (request.samples.steps or 1) > 1:
+            first, dataset = _with_frames(first, dataset, request.samples, source, translations)
         if not use_stored_outputs:
             first = _without_outputs(first)
             dataset = _without_stored_outputs(dataset)
@@ -126,6 +130,23 @@ def load_source(
     source = SourceClient(model, pool)
     shapes = given_shapes(source.load().inputs, inputs)
     return source, Translations(source, pool.scratch, cache, shapes)
+
+
+def _with_frames(
+    first: Sample, dataset: Dataset, options: SampleOptions, source: SourceClient, translations: Translations
+) -> tuple[Sample, Dataset]:
+    """A stream takes the next samples as its later calls. A language model writes those itself."""
+    assert options.steps is not None
+    try:
+        state = source.state(first.inputs)
+    except CheckStopped:  # The reference raises it again, with the remedy.
+        return first, dataset
+    if state is not None and (state.tokens or state.obstacle):
+        return first, dataset
+    count = options.samples or (SAMPLES if options.reader is None else None)
+    if count is not None and dataset.repeatable:
+        _, dataset = choose_samples(dataclasses.replace(options, samples=count * options.steps), source, translations)
+    return peek(in_sequences(dataset, options.steps))
 
 
 def _without_stored_outputs(dataset: Dataset) -> Dataset:

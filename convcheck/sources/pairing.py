@@ -13,6 +13,7 @@ import numpy as np
 from convcheck.errors import Crashed, Failed, UsageError, listing
 from convcheck.graph.quantized.ends import End, Ends, Scaling
 from convcheck.plugins import Description, Runner, ShapeRange
+from convcheck.state import CACHE_NAMES, is_lifted
 from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape
 
 _Size = TypeVar("_Size")
@@ -276,6 +277,8 @@ class Pairing:
                 return False
             return spec.admits(array.shape) or _layout_that_fits(spec, array) is not None
 
+        if self._port.takes_state:
+            specs |= {name: TensorSpec(name, optional=True) for name in inputs if is_lifted(name) and name not in specs}
         # An optional input is offered if it is named, or if the source has more inputs than are offered so far.
         required = [name for name, spec in specs.items() if not spec.optional]
         offered = [name for name in specs if name in required or name in inputs or name in self._name_map.values()]
@@ -333,10 +336,19 @@ class Pairing:
                 )
         left, free = _unpaired(pairs, ours, theirs)
         pairs |= {name: name for name in left if name in free}
+        left, free = _unpaired(pairs, ours, theirs)
+        caches = {_without_cache_name(name): name for name in free if what == "output"}
+        pairs |= {name: caches[key] for name in left if (key := _without_cache_name(name)) in caches}
         # A Keras model's nth output is `output.n` here, and `output_n` in the signature of its conversions.
         left, free = _unpaired(pairs, ours, theirs)
         numbered = {name: name.replace(".", "_") for name in left if re.fullmatch(r"output\.\d+", name)}
         return pairs | numbered if set(numbered.values()) == set(free) else pairs
+
+
+def _without_cache_name(output: str) -> str:
+    """`cache.0.key`, `past_key_values.0.key` and `present.0.key` are one output."""
+    name, dot, rest = output.partition(".")
+    return f"{dot}{rest}" if dot and name in (*CACHE_NAMES, "present") else output
 
 
 def _unpaired(pairs: Mapping[str, str], ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -44,6 +44,8 @@ class SampleOptions:
     """The ranges of values from `--range`, each with the name that it gives."""
     ports: Callable[[], Sequence[PortInputs]] = tuple
     """Gets the inputs of the ports that the samples are for. It waits for them to load."""
+    steps: int | None = None
+    """The number of calls in a sample."""
     calibration: Reader | None = None
     """What reads the data of `--calibration`."""
 
@@ -75,8 +77,12 @@ def _read(reader: Reader, options: SampleOptions, inputs: Specs, source: SourceC
     def read(default_batch_size: int | None) -> tuple[Sample, Dataset]:
         fitter = Fitter(inputs, source.description.float_dtype, {})
         batching = Batching(options.batch_size, default_batch_size)
-        dataset = reader(Target(fitter, batching, likely_input, source.description.takes_settings))
-        return peek(dataclasses.replace(limited(dataset, options.samples), is_ours=options.is_in_files))
+        dataset = reader(Target(fitter, batching, likely_input, source.description.takes_settings, source.tokenize))
+        return peek(
+            dataclasses.replace(
+                limited(dataset, options.samples), is_ours=options.is_in_files and not reader.uses_model
+            )
+        )
 
     batch_size = _default_batch_size(source.description, inputs)
     notes: dict[str, None] = {}

@@ -1,6 +1,8 @@
 """An ONNX model as a source."""
 
+import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from convcheck import evaluators, registry
@@ -13,10 +15,12 @@ from convcheck.graph.model import Graph, Node, digest_of, input_specs, is_used, 
 from convcheck.graph.origin import Origin, origin_of
 from convcheck.graph.quantized import ends
 from convcheck.graph.symbolic.sizes import without_formulas
-from convcheck.plugins import Backend, Description, Intermediate, LoadOptions, Source
+from convcheck.plugins import Backend, Description, Intermediate, LoadOptions, Runner, Source
+from convcheck.state import State
 from convcheck.tensors import Tensors, leaf_paths, to_array
 
 from . import zip_maps
+from .decoding import Decoder
 from .legacy import with_channel_slopes
 from .reading import HAD_ZIP_MAPS
 
@@ -39,6 +43,9 @@ class OnnxSource(Source):
         for spec in self._inputs:
             if spec.dtype in (None, "object"):
                 raise UsageError(f"input '{spec.name}' of {label} is not a tensor of numbers, so it cannot be fed.")
+        self._decoder = Decoder(
+            self._inputs if options.is_port else (), [name_of(y) for y in self._graph.graph.outputs]
+        )
         arrays = [to_array(leaf) for _, leaf in leaf_paths(example)]
         self._example = dict(zip((spec.name for spec in self._inputs), arrays, strict=False)) or None
         self._stand_in: str | None = None
@@ -65,7 +72,7 @@ class OnnxSource(Source):
         return Description(
             framework=self._stand_in or "onnxruntime",
             kind="ONNX",
-            inputs=self._inputs,
+            inputs=tuple(replace(spec, optional=spec.name in self._decoder.supplied) for spec in self._inputs),
             example=self._example,
             stand_in=self._stand_in,
             notes=self._notes,
@@ -87,11 +94,25 @@ class OnnxSource(Source):
                 if is_used(value) and spec_of(value).dtype:
                     origins[name_of(value)] = origin_of(node)
         build = evaluators.build_plain(exposing(self._graph, set(origins)))
-        for name, array in build.run(inputs).items():
+        for name, array in build.run(self._decoder.completed(inputs)).items():
             yield Intermediate(name, origins.get(name, Origin()), array)
 
     def run(self, inputs: Tensors) -> Tensors:
-        return self._build.run(inputs)
+        return self._build.run(self._decoder.completed(inputs))
+
+    def state(self, inputs: Tensors) -> State | None:
+        return self._decoder.state
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[Runner]:
+        carried: Tensors = {}
+
+        def step(inputs: Tensors) -> Tensors:
+            outputs = self.run(inputs | carried)
+            carried.update((self._decoder.state or State()).carried(outputs))
+            return outputs
+
+        yield step
 
     def second_opinion(self, inputs: Tensors) -> Tensors:
         from onnx.reference import ReferenceEvaluator  # It takes a second to import.
@@ -103,6 +124,8 @@ class OnnxSource(Source):
         return self._has_drawn
 
     def translate(self, inputs: Tensors) -> Graph:
+        if self._decoder.supplied - inputs.keys():
+            raise Unsupported("it takes a cache in its first call, and the source does not")
         return self._graph
 
 

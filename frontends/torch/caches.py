@@ -1,7 +1,7 @@
 """Converting Hugging Face's key and value caches to plain containers and back, since exporters refuse the objects."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _ENCODER_DECODER_PARTS = ("self_attention_cache", "cross_attention_cache")
@@ -11,14 +11,32 @@ def _is_cache(value: object) -> bool:
     return any(base.__name__ == "Cache" and base.__module__.startswith("transformers") for base in type(value).__mro__)
 
 
-def _is_encoder_decoder(cache: object) -> bool:
+def is_encoder_decoder(cache: object) -> bool:
     return hasattr(cache, _ENCODER_DECODER_PARTS[0])
+
+
+def cache_in(result: object) -> Any:
+    """Find the cache in a model's result, or return None."""
+    items = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else ()
+    return next(filter(_is_cache, items), None)
+
+
+def plain_cache(layers: Sequence[tuple[Any, Any]]) -> Any:
+    """Make a cache of these keys and values that drops none, so that its length is the number of tokens so far."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    for number, (keys, values) in enumerate(layers):
+        cache.update(keys[..., :0, :], values[..., :0, :], number)
+        layer: Any = cache.layers[number]
+        layer.keys, layer.values = keys, values
+    return cache
 
 
 def opened(value: Any) -> Any:
     """Replace each cache in `value` with a list that has a dict of `key` and `value` for each layer."""
     if _is_cache(value):
-        if _is_encoder_decoder(value):
+        if is_encoder_decoder(value):
             return {part: opened(getattr(value, part)) for part in _ENCODER_DECODER_PARTS}
         return [{"key": layer.keys, "value": layer.values} for layer in value.layers]
     if isinstance(value, Mapping):
@@ -44,7 +62,7 @@ def closed(value: Any, template: Any) -> Any:
 
 def _rebuild_cache(value: Any, template: Any) -> Any:
     cache = copy.copy(template)
-    if _is_encoder_decoder(template):
+    if is_encoder_decoder(template):
         for part in _ENCODER_DECODER_PARTS:
             vars(cache)[part] = closed(value[part], getattr(template, part))
         cache.is_updated = dict(template.is_updated)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ from .caches import opened
 from .calling import CallingConvention
 from .origins import WRAPPED, exported_origin, fx_origin, traced_origin
 from .ranges import export_for_ranges
+from .running import state
 
 _OPSET = 20
 
@@ -50,8 +52,11 @@ class Flat(nn.Module):
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = self.convention.bind(dict(zip(self.inputs, tensors, strict=True)))
-        leaves = [leaf for _, leaf in leaf_paths(opened(self.wrapped(*args, **kwargs)))]
+        named = dict(zip(self.inputs, tensors, strict=True))
+        args, kwargs = state.bind(self.wrapped, self.convention, named)
+        with state.with_buffers(self.wrapped, self.convention, named) as changed_buffers:
+            leaves = [leaf for _, leaf in leaf_paths(opened(self.wrapped(*args, **kwargs)))]
+            leaves += changed_buffers().values()
         return tuple(leaf if isinstance(leaf, torch.Tensor) else torch.as_tensor(leaf) for leaf in leaves)
 
 
@@ -181,6 +186,7 @@ def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[s
     vouch_for_shapes(exported.model)
     weights = {value.const_value for value in exported.model.graph.initializers.values()}
     _restore_weight_names(exported.model)
+    _mask_attention_with_infinity(exported.model)
     graph = finish(exported.model, exported_origin, inputs, outputs)
 
     def reads_weight_data(node: Node) -> bool:
@@ -193,6 +199,21 @@ def _by_export(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[s
 
     # The exporter computes even an absent bias with a dozen nodes, which keep runtimes from recognising the layer.
     return pin(graph, {}, evaluate_constants, reads_weight_data)
+
+
+def _mask_attention_with_infinity(graph: Graph) -> None:
+    """Give zeros to a query whose keys are all masked, as torch does. Padding on the left makes such queries.
+
+    The exporter masks with the lowest finite number, so its own test for NaN after the softmax never holds.
+    """
+    for node in list(all_nodes(graph)):
+        if node.op_type != "Where" or "scaled_dot_product_attention" not in exported_origin(node).operator:
+            continue
+        fill = None if node.inputs[2] is None else ir.convenience.get_const_tensor(node.inputs[2])
+        if fill is not None and fill.size == 1 and fill.numpy().item() == fill.dtype.min:
+            infinity = ir.node("Constant", [], {"value": ir.tensor(np.full_like(fill.numpy(), -np.inf))})
+            node.prepend(infinity)
+            node.replace_input_with(2, infinity.outputs[0])
 
 
 def _by_tracing(model: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[str], outputs: list[str]) -> Graph:

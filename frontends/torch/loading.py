@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,6 +66,15 @@ def from_torchvision(name: str, options: LoadOptions) -> TorchSource:
     module = build_architecture(name, weights)
     apply_weights(module, weights, options.weights)
     return _from_module(module, "torchvision model", options)
+
+
+def from_hugging_face(location: Path | str, options: LoadOptions) -> TorchSource:
+    if not importlib.util.find_spec("transformers"):
+        raise UsageError(f'{location} needs transformers. Run pip install ".[huggingface]" in the convcheck checkout.')
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from .hugging_face.source import load
+
+    return load(location, options)
 
 
 def from_live(model: Any, options: LoadOptions, example: object) -> TorchSource:

@@ -15,15 +15,17 @@ from convcheck.errors import Unsupported, UsageError, brief
 from convcheck.graph.draws import Kind, with_shared_draws
 from convcheck.graph.model import Graph
 from convcheck.graph.weights import mark_trained
-from convcheck.plugins import Description, Intermediate, LoadOptions, ShapeRange, Source, SourcePart, Step
+from convcheck.plugins import Description, Intermediate, LoadOptions, Runner, ShapeRange, Source, SourcePart, Step
+from convcheck.state import State
 from convcheck.tensors import Tensors, TensorSpec, digest_of_tensors, named_leaves, to_array
 
 from . import exporting
-from .caches import opened
+from .caches import cache_in, opened
 from .calling import Arguments, CallingConvention, dtype_name, of_module, to_tensor
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
 from .pickling import write_module
+from .running import state
 from .running.draws import SharedDraws
 from .running.eval_mode import evaluating
 from .running.exactness import exact_float32
@@ -83,6 +85,7 @@ class TorchSource(Source):
             was_training=self.was_training,
             numbers=self.convention.numbers,
             takes_settings=self.convention.takes_settings,
+            takes_state=True,
         )
 
     def fingerprint(self) -> str:
@@ -112,21 +115,42 @@ class TorchSource(Source):
     def has_drawn(self) -> bool:
         return bool(self._randomness.streams)
 
+    def state(self, inputs: Tensors) -> State | None:
+        before = state.buffers_of(self.module)
+        if not before and state.cache_argument_of(self.module) is None:
+            return None
+        with self._evaluating():
+            found = state.state_after(self.module, before, inputs, self._call(*self._arguments(inputs)))
+        is_a_graph = self.program is not None or isinstance(self.module, torch.jit.ScriptModule)
+        return replace(found, is_lifted=False) if found is not None and is_a_graph else found
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[Runner]:
+        carried: dict[str, object] = {}
+
+        def step(inputs: Tensors) -> Tensors:
+            args, kwargs = self._arguments(inputs)
+            result = self._call(args, kwargs | carried)
+            if (cache := cache_in(result)) is not None and (name := state.cache_argument_of(self.module)):
+                carried[name] = cache
+            return _as_outputs(named_leaves(opened(result), taken=inputs))
+
+        with self._evaluating():
+            yield step
+
     def _run(self, inputs: Tensors, draws: SharedDraws | None = None) -> Tensors:
-        args, kwargs = self._arguments(inputs)
-        is_port = self.options.is_port
-        module = self.wrapped if is_port and self.wrapped is not None else self.module
-        with evaluating(self.module, self.options.training, fused_attention=is_port), torch.no_grad():
-            with self._arithmetic(), draws or contextlib.nullcontext():
-                result = self._call(module, args, kwargs)
-            leaves = named_leaves(opened(result), taken=inputs)
-            for name, leaf in leaves.items():
-                if not isinstance(leaf, torch.Tensor | int | float):
-                    raise UsageError(
-                        f"the model's output '{name}' is a {type(leaf).__name__}, which cannot be compared. "
-                        "Wrap the model in one that returns only tensors."
-                    )
-            return {name: to_array(torch.as_tensor(leaf)).copy() for name, leaf in leaves.items()}
+        tensors = dict(zip(inputs, self._tensors(inputs), strict=True))
+        args, kwargs = state.bind(self.module, self.convention, tensors)
+        with self._evaluating(), state.with_buffers(self.module, self.convention, tensors) as changed_buffers:
+            with draws or contextlib.nullcontext():
+                result = self._call(args, kwargs)
+            return _as_outputs(named_leaves(opened(result), taken=inputs) | changed_buffers())
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        mode = evaluating(self.module, self.options.training, fused_attention=self.options.is_port)
+        with mode, torch.no_grad(), self._arithmetic():
+            yield
 
     @contextlib.contextmanager
     def resident(self, inputs: Tensors) -> Iterator[Callable[[], object]]:
@@ -146,6 +170,7 @@ class TorchSource(Source):
 
     def translate_for_ranges(self, inputs: Tensors, ranges: Mapping[str, ShapeRange]) -> Graph:
         outputs = list(self.run(inputs))
+        ranges = state.ranges_of_cache(inputs, self.convention) or ranges
         if self.has_drawn():  # Shared draws are constants of one shape.
             ranges = {}
         flat = exporting.Flat(self.module, self.convention, list(inputs))
@@ -215,7 +240,8 @@ class TorchSource(Source):
                 raise Unsupported(f"torch.export refuses the model: {brief(error)}") from error
         return self._latest_run[key]
 
-    def _call(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        module = self.wrapped if self.options.is_port and self.wrapped is not None else self.module
         try:
             return module(*args, **kwargs)
         except (AssertionError, RuntimeError) as error:
@@ -237,7 +263,17 @@ class TorchSource(Source):
         return tuple(to_tensor(array, self._first_weight.device) for array in inputs.values())
 
     def _arguments(self, inputs: Tensors) -> Arguments:
-        return self.convention.bind(dict(zip(inputs, self._tensors(inputs), strict=True)))
+        return state.bind(self.module, self.convention, dict(zip(inputs, self._tensors(inputs), strict=True)))
+
+
+def _as_outputs(leaves: Mapping[str, object]) -> Tensors:
+    for name, leaf in leaves.items():
+        if not isinstance(leaf, torch.Tensor | int | float):
+            raise UsageError(
+                f"the model's output '{name}' is a {type(leaf).__name__}, which cannot be compared. "
+                "Wrap the model in one that returns only tensors."
+            )
+    return {name: to_array(torch.as_tensor(leaf)).copy() for name, leaf in leaves.items()}
 
 
 def _with_rows(spec: TensorSpec, rows: int) -> TensorSpec:

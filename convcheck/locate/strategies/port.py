@@ -20,6 +20,7 @@ from convcheck.locate.runner import OutOfTime
 from convcheck.quantization.judge import QuantizedJudge
 from convcheck.results import Culprit
 from convcheck.sources.loaded import Intermediates
+from convcheck.state import is_lifted
 
 
 class PortLocator(Locator[PortCandidate]):
@@ -86,10 +87,12 @@ class PortLocator(Locator[PortCandidate]):
         return bytes(storage.to_proto(translation.graph).SerializeToString())
 
     def _add(self, culprit: Culprit) -> None:
-        if self.candidate.is_live and self.candidate.takes_arrays():  # No script could find a closure again.
+        inputs = self.subject.sample.inputs
+        has_state = any(map(is_lifted, inputs.keys() - self.model.first.inputs.keys()))
+        # No script could find a closure again, and `compare` takes no state as data.
+        if has_state or (self.candidate.is_live and self.candidate.takes_arrays()):
             self.outcome.culprits.append((culprit, {}))
             return
-        inputs = self.subject.sample.inputs
         port, _ = self.candidate.running(self.model.pool, inputs)
         options = self.rules.as_arguments()
         if self.model.name_map:

@@ -1,0 +1,1 @@
+"""Judging the calls after the first, for a model that keeps state."""
