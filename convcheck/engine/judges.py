@@ -20,7 +20,8 @@ from convcheck.judge.error_model import ErrorModel, ErrorStats
 from convcheck.judge.judge import Judge
 from convcheck.judge.rules import Rules
 from convcheck.judge.widening import widenings_for
-from convcheck.quantization.judge import QuantizedJudge, UnseenRounding
+from convcheck.quantization.judge import QuantizedJudge
+from convcheck.quantization.model import UnseenRounding
 from convcheck.sources.opening import OpenModel
 from convcheck.tensors import Tensors
 

@@ -4,25 +4,21 @@ Without its quantizers, is it the source? Does its runtime compute its graph? Do
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
 from convcheck.data.sample import Sample
-from convcheck.envelopes.allowance import difference
 from convcheck.errors import CheckStopped, counted, listing
-from convcheck.judge.case import Allowances, Case
+from convcheck.judge.case import Case
 from convcheck.judge.error_model import ErrorModel
 from convcheck.judge.judge import Judge
 from convcheck.judge.measure import Differences
 from convcheck.quantization.findings import BadScale, Tracing, Weighing, WrongKernel
+from convcheck.quantization.model import QuantizedModel
 from convcheck.quantization.simulation import relative_error
 from convcheck.quantization.sketches import decibels
-from convcheck.quantization.study import Version
 from convcheck.results import WARNING
-from convcheck.tensors import Tensors, is_float
+from convcheck.tensors import Tensors
 
 _ALWAYS_EXAMINED = 256
 """After so many samples, only one with a larger loss than all of those is run on the graph too."""
@@ -36,21 +32,6 @@ _HARMFUL_EXCESS = 1.25
 _BITS_ON_GENERATED_INPUTS = 3.0
 _LEAST_SNR_DB = 1.0
 """An output of all zeros has 0 dB."""
-
-
-class QuantizedModel(Protocol):
-    """A quantized graph with the source's inputs and outputs. Each method may raise `CheckStopped`."""
-
-    def trace(self, inputs: Tensors, reference: Tensors) -> Tracing:
-        """Study the graph that takes these inputs, unless that has been done. It comes before the other calls."""
-
-    def run(self, inputs: Tensors, version: Version) -> Tensors: ...
-
-    def draws(self, inputs: Tensors, version: Version) -> list[Tensors]: ...
-
-    def weigh(self, samples: Sequence[Tensors]) -> Weighing: ...
-
-    def wrong_kernels(self, inputs: Tensors) -> list[WrongKernel]: ...
 
 
 class QuantizedJudge(Judge):
@@ -312,27 +293,3 @@ class QuantizedJudge(Judge):
         if self._is_on_generated_inputs:
             return ["generated inputs show only a gross fault of calibration, and not the loss on your data"]
         return []
-
-
-@dataclasses.dataclass(frozen=True)
-class UnseenRounding:
-    """Widens by the roundings that one version of the graph does not show."""
-
-    model: QuantizedModel
-    version: Version
-
-    def __call__(self, case: Case, outputs: Tensors, allowances: Allowances) -> Allowances:
-        try:
-            runs = self.model.draws(case.sample.inputs, self.version)
-            centre = self.model.run(case.sample.inputs, self.version) if runs else {}
-        except CheckStopped:
-            return {}
-        wider = {}
-        for name in outputs.keys() & centre.keys():
-            moves = [
-                np.abs(difference(run[name], centre[name])) for run in runs if run[name].shape == centre[name].shape
-            ]
-            if moves and is_float(centre[name].dtype) and centre[name].shape == outputs[name].shape:
-                spread = np.maximum(np.max(moves, axis=0), np.sqrt(np.square(moves).mean()))
-                wider[name] = dataclasses.replace(allowances[name], unit=allowances[name].unit + spread, noise=None)
-        return wider
