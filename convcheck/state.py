@@ -11,10 +11,17 @@ CACHE_NAMES = ("cache", "past_key_values")
 """For the argument that takes a language model's cache, and the key of the result that holds it."""
 PAST, BUFFER = "past.", "buffer."
 """The names of the inputs that take a cache, or a buffer, start with these."""
+DECODER = "decoder_"
+"""The names of an encoder-decoder's inputs start with this, if they go to its decoder."""
 
 
 def cache_argument(parameters: Container[str]) -> str | None:
     return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def goes_with(tokens: str, name: str) -> bool:
+    """Tell whether an input moves on with the tokens. Those of an encoder stay as they are."""
+    return name.startswith(DECODER) or not tokens.startswith(DECODER)
 
 
 def is_lifted(name: str) -> bool:
@@ -71,6 +78,8 @@ def next_token_call(state: State, calls: list[Tensors], outputs: Tensors) -> Ten
     for name, array in last.items():
         if name == state.tokens:
             call[name] = tokens[:, None].astype(array.dtype)
+        elif not goes_with(state.tokens, name):
+            call[name] = array
         elif "mask" in name and array.ndim == 2:
             call[name] = np.concatenate([array, np.ones_like(array[:, :1])], axis=1)
         elif "position" in name:

@@ -171,3 +171,45 @@ def test_an_onnx_decoders_cache_pairs_without_a_map(cli):
     right, wrong = json.loads(Path("convcheck-out/report.json").read_text())["checks"]
     assert (right["status"], wrong["status"]) == ("pass", "fail"), done.out
     assert "at step 1" in wrong["message"]
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
+
+
+def whisper():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "vocab_size": 50, "num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 20}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 16}
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(init_std=0.3, begin_suppress_tokens=None, **sizes, **tokens)
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("build", "encoded"),
+    [
+        (t5, {"input_ids": np.array([[5, 9, 2, 0]]), "attention_mask": np.array([[1, 1, 1, 0]])}),
+        (whisper, {"input_features": graphs.normal(1, 4, 12)}),
+    ],
+)
+def test_an_encoder_decoder_is_stepped(build, encoded):
+    def reverse_the_encoders_values(_, __, arguments):
+        if (cache := arguments.get("cache")) is not None and cache.get_seq_length() > 2:
+            layer = cache.cross_attention_cache.layers[0]
+            layer.values = layer.values.flip(2)
+
+    wrong = build()
+    wrong.register_forward_pre_hook(reverse_the_encoders_values, with_kwargs=True)
+    data = [encoded | {"decoder_input_ids": np.array([[1, 7]])}]
+    *right, last = convcheck.compare(
+        build(), data, "relax,torch", against=[build(), wrong], steps=4, locate=False
+    ).checks
+    for check in right:
+        assert check.passed, check.message
+        assert any(note.startswith("3 steps after the prefill matched") for note in check.notes)
+    assert last.message.startswith("it first goes wrong at step 2")

@@ -53,6 +53,13 @@ def test_an_unknown_attribute_is_refused_and_every_lacking_node_is_named():
         build_here("torch", graph, {})
 
 
+def test_the_lowest_float32_can_be_a_constant():
+    lowest = np.finfo(np.float32).min
+    graph = graphs.graph("(bool[2] c, float[2] x) => (y) { y = Where(c, x, lowest) }", lowest=lowest)
+    inputs = {"c": np.array([True, False]), "x": np.float32([1, 2])}
+    assert build_here("torch", graph, inputs).run(inputs)["y"].tolist() == [1, lowest]
+
+
 def test_float64_is_really_used():
     graph = graphs.graph("(float[4] x) => (float[4] y) { a = Add(x, big)  y = Sub(a, big) }", big=np.float32(1e8))
     inputs = {"x": np.float32([0.5, 1, 1.5, 2])}

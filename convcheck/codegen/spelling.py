@@ -63,7 +63,8 @@ def literal(value: Any) -> str:
         return repr(value).replace("inf", "math.inf").replace("nan", "math.nan")
     with np.errstate(over="ignore"):
         as_float32 = np.float32(value)
-    if float(as_float32) == value:
+    # The short form of the largest float32 lies beyond it, and torch refuses that as an overflow.
+    if float(as_float32) == value and abs(as_float32) < np.finfo(np.float32).max:
         return repr(float(str(as_float32)))
     return repr(value)
 

@@ -33,6 +33,18 @@ def plain_cache(layers: Sequence[tuple[Any, Any]]) -> Any:
     return cache
 
 
+def encoder_decoder_cache(own: Any, cross: Any) -> Any:
+    from transformers import EncoderDecoderCache
+
+    return EncoderDecoderCache(own, cross)
+
+
+def encoder_result(last_hidden_state: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(last_hidden_state)
+
+
 def opened(value: Any) -> Any:
     """Replace each cache in `value` with a list that has a dict of `key` and `value` for each layer."""
     if _is_cache(value):

@@ -20,7 +20,7 @@ from convcheck.state import State
 from convcheck.tensors import Tensors, TensorSpec, digest_of_tensors, named_leaves, to_array
 
 from . import exporting
-from .caches import cache_in, opened
+from .caches import opened
 from .calling import Arguments, CallingConvention, dtype_name, of_module, to_tensor
 from .fingerprint import fingerprint
 from .guessing import Guess, guess_inputs
@@ -131,8 +131,7 @@ class TorchSource(Source):
         def step(inputs: Tensors) -> Tensors:
             args, kwargs = self._arguments(inputs)
             result = self._call(args, kwargs | carried)
-            if (cache := cache_in(result)) is not None and (name := state.cache_argument_of(self.module)):
-                carried[name] = cache
+            carried.update(state.arguments_after(self.module, result))
             return _as_outputs(named_leaves(opened(result), taken=inputs))
 
         with self._evaluating():

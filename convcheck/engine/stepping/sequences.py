@@ -8,7 +8,7 @@ import numpy as np
 from convcheck.data.generator import generate
 from convcheck.data.sample import Sample
 from convcheck.sources.opening import OpenModel
-from convcheck.state import State
+from convcheck.state import State, goes_with
 from convcheck.tensors import Tensors, specs_of
 
 PROBED_CALLS = 6
@@ -48,7 +48,7 @@ def edge_probes(first: Tensors, state: State) -> Iterator[Opening]:
     """Decode a batch that is padded on the left, and across each of the model's limits."""
     if state.tokens is None:
         return
-    masks = [name for name, array in first.items() if "mask" in name and array.shape == first[state.tokens].shape]
+    masks = [name for name in first if "mask" in name and _is_like_tokens(first, state.tokens, name)]
     if masks:
         padded = _resized(first, state.tokens, 2, _PADDED_LENGTH)
         padded[masks[0]][0, : _PADDED_LENGTH // 2] = 0
@@ -67,12 +67,18 @@ def _within_limit(opening: Opening, state: State) -> Opening:
     return Opening(opening.name, opening.first, min(opening.calls, max(room, 0) + 1))
 
 
+def _is_like_tokens(inputs: Tensors, tokens: str, name: str) -> bool:
+    return goes_with(tokens, name) and inputs[name].shape == inputs[tokens].shape
+
+
 def _resized(inputs: Tensors, tokens: str, rows: int, length: int) -> Tensors:
     """Draw a prompt from the tokens of the sample, with nothing masked."""
     random = np.random.default_rng(length)
     resized = {}
     for name, array in inputs.items():
-        if array.shape != inputs[tokens].shape:
+        if not goes_with(tokens, name):
+            resized[name] = array[np.arange(rows) % len(array)]
+        elif not _is_like_tokens(inputs, tokens, name):
             resized[name] = array
         elif "position" in name:
             resized[name] = np.tile(np.arange(length, dtype=array.dtype), (rows, 1))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,14 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from convcheck.plugins import ShapeRange
-from convcheck.state import BUFFER, CACHE_NAMES, PAST, State, cache_argument
+from convcheck.state import BUFFER, CACHE_NAMES, DECODER, PAST, State, cache_argument, goes_with
 from convcheck.tensors import Tensors, named_leaves, to_array
 
-from ..caches import cache_in, is_encoder_decoder, opened, plain_cache
+from ..caches import cache_in, encoder_decoder_cache, encoder_result, is_encoder_decoder, opened, plain_cache
 from ..calling import Arguments, CallingConvention
 
 _NEXT = "next."
-_LIMITS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
+_CROSS, _ENCODED = "cross.", "encoded"
+"""After `past.`, an encoder-decoder's cache of the encoder's keys and values, and the encoder's result."""
+_ENCODER_ARGUMENT, _ENCODER_RESULT = "encoder_outputs", "encoder_last_hidden_state"
+_LIMITS = (
+    *("sliding_window", "attention_chunk_size", "relative_attention_max_distance"),
+    *("original_max_position_embeddings", "max_position_embeddings"),
+)
 _LONGEST = 1 << 20
 
 
@@ -51,8 +58,18 @@ def bind(module: nn.Module, convention: CallingConvention, tensors: Mapping[str,
     args, kwargs = convention.bind({name: tensor for name, tensor in tensors.items() if name not in lifted})
     if not past:
         return args, kwargs
-    layers = [(past[f"{layer}.key"], past[f"{layer}.value"]) for layer in range(len(past) // 2)]
-    return args, {**kwargs, str(cache_argument_of(module)): plain_cache(layers)}
+    cache = _cache_of(past, "")
+    if f"{_CROSS}0.key" in past:
+        cache = encoder_decoder_cache(cache, _cache_of(past, _CROSS))
+    return args, {**kwargs, **_continuing(module, cache, past.get(_ENCODED))}
+
+
+def arguments_after(module: nn.Module, result: object) -> dict[str, object]:
+    """Get the arguments with which the next call goes on from this result."""
+    cache = cache_in(result)
+    if cache is None or cache_argument_of(module) is None:
+        return {}
+    return _continuing(module, cache, _encoded_in(module, result))
 
 
 @contextlib.contextmanager
@@ -75,9 +92,12 @@ def with_buffers(
 def ranges_of_cache(inputs: Tensors, convention: CallingConvention) -> dict[str, ShapeRange]:
     """Free the length of a cache and of its mask, so that one graph takes every step. The other sizes stay fixed."""
     past = {f"{PAST}{name}" for name in _with_prefix(PAST, inputs, convention)}
+    growing = {name for name in past if not name.startswith((f"{PAST}{_CROSS}", f"{PAST}{_ENCODED}"))}
+    tokens = _tokens_in(inputs, has_encoder=growing != past) or ""
     ranges = {}
     for name, array in inputs.items() if past else ():
-        axis = array.ndim - 2 if name in past else 1 if "mask" in name and array.ndim == 2 else None
+        is_mask = "mask" in name and array.ndim == 2 and goes_with(tokens, name)
+        axis = array.ndim - 2 if name in growing else 1 if is_mask else None
         ends = ([end if at == axis else size for at, size in enumerate(array.shape)] for end in (1, _LONGEST))
         smallest, largest = map(tuple, ends)
         ranges[name] = ShapeRange(smallest, array.shape, largest)
@@ -93,25 +113,49 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and to_array(first).tobytes() == to_array(second).tobytes()
 
 
-def _of_cache(module: nn.Module, cache: Any, inputs: Tensors, result: object) -> State:
+def _cache_of(past: Mapping[str, Tensor], prefix: str) -> Any:
+    layers = itertools.takewhile(lambda layer: f"{layer}.key" in past, (f"{prefix}{n}" for n in itertools.count()))
+    return plain_cache([(past[f"{layer}.key"], past[f"{layer}.value"]) for layer in layers])
+
+
+def _continuing(module: nn.Module, cache: Any, encoded: Tensor | None) -> dict[str, object]:
+    arguments = {str(cache_argument_of(module)): cache}
+    return arguments if encoded is None else arguments | {_ENCODER_ARGUMENT: encoder_result(encoded)}
+
+
+def _encoded_in(module: nn.Module, result: object) -> Tensor | None:
+    """Find the encoder's result, if the module takes it back. Otherwise its encoder runs in each call."""
+    takes_it = _ENCODER_ARGUMENT in inspect.signature(module.forward).parameters
+    return result.get(_ENCODER_RESULT) if takes_it and isinstance(result, Mapping) else None
+
+
+def _tokens_in(inputs: Tensors, has_encoder: bool) -> str | None:
     ids = [name for name, array in inputs.items() if array.dtype.kind in "iu" and array.ndim == 2]
-    tokens = next((name for name in ids if not any(word in name for word in ("mask", "position", "type"))), None)
-    if is_encoder_decoder(cache):
-        return State(obstacle="an encoder-decoder is not stepped")
+    ids = [name for name in ids if not any(word in name for word in ("mask", "position", "type"))]
+    return next((name for name in ids if name.startswith(DECODER) or not has_encoder), None)
+
+
+def _of_cache(module: nn.Module, cache: Any, inputs: Tensors, result: object) -> State:
+    tokens = _tokens_in(inputs, is_encoder_decoder(cache))
     if tokens is None or any(name.startswith(CACHE_NAMES) for name in inputs):
         return State(obstacle="a step takes tokens, and the cache of the call before")
     leaves = named_leaves(opened(result), taken=inputs)
+    parts = opened(cache).values() if is_encoder_decoder(cache) else [opened(cache)]
     places = {
-        id(tensor): f"{PAST}{number}.{role}"
-        for number, layer in enumerate(opened(cache))
+        id(tensor): f"{PAST}{prefix}{number}.{role}"
+        for prefix, part in zip(("", _CROSS), parts, strict=False)
+        for number, layer in enumerate(part)
         for role, tensor in layer.items()
     }
     links = {name: places[id(leaf)] for name, leaf in leaves.items() if id(leaf) in places}
+    if _encoded_in(module, result) is not None:
+        links[_ENCODER_RESULT] = f"{PAST}{_ENCODED}"
     config = next((layer.config for layer in module.modules() if hasattr(layer, "config")), None)
     scored = (name for name, leaf in leaves.items() if leaf.dim() == 3 and name not in links)
     scores = next((name for name in scored if leaves[name].shape[-1] == getattr(config, "vocab_size", None)), None)
     settings = {name: getattr(config, name, None) for name in _LIMITS} | (
         getattr(config, "rope_parameters", None) or {}
     )
+    settings["max_position_embeddings"] = getattr(config, "max_target_positions", settings["max_position_embeddings"])
     limits = {name: size for name in _LIMITS if isinstance(size := settings[name], int)}
     return State(links, {}, tokens, scores, limits)
