@@ -39,7 +39,7 @@ class HuggingFaceSource(TorchSource):
         config: Any = self.module.config
         if self.module.main_input_name != "input_ids":
             raise UsageError(f"{self.location} takes {self.module.main_input_name}, and not text. Give arrays.")
-        tokenizer = _tokenizer(self.location, self.options.trust_code)
+        tokenizer = self._tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         generates = not config.is_encoder_decoder and isinstance(self.module, transformers.GenerationMixin)
         tokenizer.padding_side = "left" if generates else "right"
@@ -51,6 +51,19 @@ class HuggingFaceSource(TorchSource):
         if config.is_encoder_decoder:
             inputs["decoder_input_ids"] = np.full((len(lines), 1), config.decoder_start_token_id or 0, np.int64)
         return inputs
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        lacking = f"{self.location} has no tokenizer for text"
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.location, trust_remote_code=self.options.trust_code
+            )
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"{lacking} ({brief(error)}). Save one beside it.") from error
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one for a folder without.
+            raise UsageError(f"{lacking}. Save one beside it.")
+        return tokenizer
 
 
 def load(location: Path | str, options: LoadOptions) -> TorchSource:
@@ -112,14 +125,3 @@ def _shape_of(name: str, config: Any) -> tuple[int, ...] | None:
     if name == "input_features" and hasattr(config, "num_mel_bins"):
         return 1, config.num_mel_bins, 2 * config.max_source_positions  # Its convolutions halve the frames.
     return (1, _AUDIO_SAMPLES) if name == "input_values" else None
-
-
-@functools.cache
-def _tokenizer(location: Path | str, trust_code: bool) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=trust_code)
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"{location} has no tokenizer for text ({brief(error)}). Save one beside it.") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one for a folder without.
-        raise UsageError(f"{location} has no tokenizer for text. Save one beside it.")
-    return tokenizer
