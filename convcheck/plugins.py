@@ -130,6 +130,8 @@ class Description:
     """Whether it is called with any of the load option `arguments` that is no input, such as a string."""
     takes_state: bool = False
     """Whether it takes the state of a model like itself as further inputs."""
+    supplied_inputs: tuple[str, ...] = ()
+    """The optional inputs that it makes itself, such as a decoder's positions. They pair only by name."""
     is_quantized: bool = False
     input_scalings: Mapping[str, Scaling] = field(default_factory=dict)
     """For each input that is quantized, what its whole numbers stand for. `output_scalings` has the outputs."""

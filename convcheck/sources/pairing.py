@@ -282,7 +282,7 @@ class Pairing:
         # An optional input is offered if it is named, or if the source has more inputs than are offered so far.
         required = [name for name, spec in specs.items() if not spec.optional]
         offered = [name for name in specs if name in required or name in inputs or name in self._name_map.values()]
-        others = [name for name in specs if name not in offered]
+        others = [name for name in specs if name not in (*offered, *self._port.supplied_inputs)]
         offered += others[: max(len(inputs) - len(offered), 0)]
         pairs = self._pair("input", list(inputs), offered, fits)
         if unfed := [name for name in required if name not in pairs.values()]:
@@ -322,7 +322,11 @@ class Pairing:
                 f"neither names nor shapes tell which {what} of {self._label} ({listing(free)}) is which of the "
                 f"source's ({listing(left)}). If they are in this order, pass: {flags}"
             )
-        guessed = [f"{name}={other}" for name, other in pairs.items() if name != other and name not in self._name_map]
+        guessed = [
+            f"{name}={other}"
+            for name, other in pairs.items()
+            if _without_cache_name(name) != _without_cache_name(other) and name not in self._name_map
+        ]
         if guessed and len(ours) > 1:
             self.notes.append(f"{what}s paired by shape and position: {listing(guessed)}")
         return pairs

@@ -73,6 +73,7 @@ class OnnxSource(Source):
             framework=self._stand_in or "onnxruntime",
             kind="ONNX",
             inputs=tuple(replace(spec, optional=spec.name in self._decoder.supplied) for spec in self._inputs),
+            supplied_inputs=tuple(sorted(self._decoder.supplied)),
             example=self._example,
             stand_in=self._stand_in,
             notes=self._notes,
