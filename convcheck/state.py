@@ -19,6 +19,12 @@ def cache_argument(parameters: Container[str]) -> str | None:
     return next((name for name in CACHE_NAMES if name in parameters), None)
 
 
+def place_in_cache(output: str) -> str | None:
+    """`cache.0.key`, `past_key_values.0.key` and `present.0.key` all have `.0.key`. Any other output has None."""
+    name, dot, rest = output.partition(".")
+    return f"{dot}{rest}" if dot and name in (*CACHE_NAMES, "present") else None
+
+
 def goes_with(tokens: str, name: str) -> bool:
     """Tell whether an input moves on with the tokens. Those of an encoder stay as they are."""
     return name.startswith(DECODER) or not tokens.startswith(DECODER)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from convcheck.results import Layer, Output, QuantizedLayer, Report
-from convcheck.state import CACHE_NAMES
+from convcheck.state import place_in_cache
 
 ERROR_COLUMNS = ("max abs", "max rel", "rms", "cosine", "z")
 ACCURACY_COLUMNS = ("accuracy", "top-1", "top-5", "changed")
@@ -27,9 +27,7 @@ def format_status(status: str, simulated: bool) -> str:
 
 def with_cache_folded(outputs: tuple[Output, ...]) -> list[Output]:
     """Let the worst tensor of a cache stand for all of them, after the other outputs."""
-    cached = [
-        output for output in outputs if output.name.startswith(tuple(f"{name}." for name in (*CACHE_NAMES, "present")))
-    ]
+    cached = [output for output in outputs if place_in_cache(output.name)]
     if len(cached) < 2:
         return list(outputs)
     worst = max(cached, key=lambda output: (output.status == "fail", output.status != "pass", output.z or 0))

@@ -1,10 +1,9 @@
 """Folding a source's batch normalizations into its convolutions, to hold it against a port whose converter has."""
 
 import numpy as np
-import onnx_ir as ir
 
 from convcheck.graph.finish import remove_dead_nodes
-from convcheck.graph.model import Graph, Node, attribute, constant, reads
+from convcheck.graph.model import Graph, Node, add_constant, attribute, constant, reads
 from convcheck.tensors import Array
 
 
@@ -33,8 +32,6 @@ def folded_like(source: Graph, port: Graph) -> Graph:
 
 
 def _set_input(conv: Node, position: int, array: Array, graph: Graph) -> None:
-    tensor = ir.tensor(array.astype(np.float32))
-    value = ir.val(f"{conv.name}/folded{position}", tensor.dtype, ir.Shape(array.shape), const_value=tensor)
-    graph.graph.register_initializer(value)
+    value = add_constant(graph.graph, f"{conv.name}/folded{position}", array.astype(np.float32))
     conv.resize_inputs(3)
     conv.replace_input_with(position, value)

@@ -13,7 +13,7 @@ from convcheck.diagnose import operators
 from convcheck.diagnose.network import Network
 from convcheck.errors import Unsupported
 from convcheck.graph.cut import cut
-from convcheck.graph.model import Node, Value, name_of, reads
+from convcheck.graph.model import Node, Value, add_constant, name_of, reads
 from convcheck.tensors import Array
 
 
@@ -118,9 +118,7 @@ def _apply(edit: Edit, node: Node, graph: ir.Graph) -> None:
         if value is not None:
             node.attributes[name] = ir.convenience.convert_attribute(name, value)
     for position, array in edit.inputs.items():
-        tensor = ir.tensor(np.ascontiguousarray(array).reshape(array.shape))
         name = f"{node.name}/edit{len(graph.initializers)}"
-        weight = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
-        graph.register_initializer(weight)
+        weight = add_constant(graph, name, np.ascontiguousarray(array).reshape(array.shape))
         node.resize_inputs(max(len(node.inputs), position + 1))
         node.replace_input_with(position, weight)

@@ -136,6 +136,7 @@ class _EnvelopeService:
     def __init__(self) -> None:
         self._evaluator = registry.role("envelope")
         self._maker = functools.lru_cache(_GRAPHS_KEPT_READY)(self._load)
+        self._output_types = functools.lru_cache(_GRAPHS_KEPT_READY)(_output_types)
         self._states: dict[str, dict[int | None, Tensors]] = {}
 
     def make(
@@ -162,10 +163,14 @@ class _EnvelopeService:
         self._states[keys[1]] = carried.after
         while len(self._states) > 2 * _SEQUENCES_KEPT:
             del self._states[next(iter(self._states))]
-        types = {spec.name: spec.dtype for spec in output_specs(storage.load(path))}
+        types = self._output_types(path)
         exact = carried.after[None]
         return envelope, {name: exact[name].astype(types[output]) for output, name in state.links.items()}
 
     def _load(self, path: Path, precision: Precision, plan: Plan | None) -> EnvelopeMaker:
         planned = in_planned_precision(marked(storage.load(path), plan))
         return EnvelopeMaker(self._evaluator, with_precision(planned, precision).graph)
+
+
+def _output_types(path: Path) -> dict[str, str | None]:
+    return {spec.name: spec.dtype for spec in output_specs(storage.load(path))}

@@ -59,6 +59,13 @@ def constant(value: Value | None) -> Array | None:
     return value.const_value.numpy()
 
 
+def add_constant(top: ir.Graph, name: str, array: Array) -> Value:
+    tensor = ir.tensor(array)
+    value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    top.register_initializer(value)
+    return value
+
+
 @contextlib.contextmanager
 def borrowed(tensor: ir.TensorProtocol) -> Iterator[Array]:
     """Yield a weight's contents for copying, then release the mapped pages of its file.

@@ -13,6 +13,7 @@ from convcheck.graph.model import (
     Graph,
     Node,
     Value,
+    add_constant,
     attribute,
     bodies,
     constant,
@@ -146,10 +147,7 @@ def _count_elements(values: list[Value]) -> int:
 def replace_by_constant(value: Value, array: Array, top: ir.Graph) -> None:
     node = value.producer()
     assert node is not None
-    tensor = ir.tensor(array)
-    name = fresh_name(f"{value.name}/folded", top.initializers)
-    weight = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
-    top.register_initializer(weight)
+    weight = add_constant(top, fresh_name(f"{value.name}/folded", top.initializers), array)
     _replace_output(node, value, weight, top)
 
 

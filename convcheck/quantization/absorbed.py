@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from convcheck.graph.model import Graph, Node, Value, attribute, constant, reads
+from convcheck.graph.model import Graph, Node, Value, add_constant, attribute, constant, reads
 from convcheck.graph.quantized.form import Form, Quantizer
 from convcheck.quantization.layers import CLIPS, PASSED_THROUGH, UNKNOWN, Lineage, lineages, stored
 
@@ -78,9 +78,8 @@ def _insert_clip(quantizer: Quantizer, bounds: Bounds, graph: Graph) -> None:
         elif graph.opset_imports[""] < _FIRST_OPSET_WITH_BOUND_INPUTS:
             attributes[side] = bound
         else:
-            array = ir.tensor(np.array(bound, (tensor.dtype or ir.DataType.FLOAT).numpy()))
-            inputs.append(limit := ir.val(f"{name}/{side}", array.dtype, [], const_value=array))
-            graph.graph.register_initializer(limit)
+            limit = np.array(bound, (tensor.dtype or ir.DataType.FLOAT).numpy())
+            inputs.append(add_constant(graph.graph, f"{name}/{side}", limit))
     result = ir.Value(name=name, type=tensor.type, shape=tensor.shape)
     metadata = dict((tensor.producer() or quantizer.node).metadata_props)
     operator = "Relu" if is_relu else "Clip"

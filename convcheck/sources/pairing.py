@@ -13,7 +13,7 @@ import numpy as np
 from convcheck.errors import Crashed, Failed, UsageError, listing
 from convcheck.graph.quantized.ends import End, Ends, Scaling
 from convcheck.plugins import Description, Runner, ShapeRange
-from convcheck.state import CACHE_NAMES, is_lifted
+from convcheck.state import is_lifted, place_in_cache
 from convcheck.tensors import Array, Tensors, TensorSpec, is_float, show_shape
 
 _Size = TypeVar("_Size")
@@ -350,9 +350,7 @@ class Pairing:
 
 
 def _without_cache_name(output: str) -> str:
-    """`cache.0.key`, `past_key_values.0.key` and `present.0.key` are one output."""
-    name, dot, rest = output.partition(".")
-    return f"{dot}{rest}" if dot and name in (*CACHE_NAMES, "present") else output
+    return place_in_cache(output) or output
 
 
 def _unpaired(pairs: Mapping[str, str], ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[str], list[str]]:

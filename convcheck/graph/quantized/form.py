@@ -12,7 +12,7 @@ import onnx_ir as ir
 from convcheck.errors import Unsupported
 from convcheck.graph.finish import remove_dead_nodes
 from convcheck.graph.lowering.rewriter import apply
-from convcheck.graph.model import Graph, Node, Value, all_nodes, attribute, name_of, reads
+from convcheck.graph.model import Graph, Node, Value, add_constant, all_nodes, attribute, name_of, reads
 from convcheck.graph.origin import describe, with_parents
 from convcheck.graph.pin import Evaluate, pin
 from convcheck.graph.quantized.ends import is_quantized_node
@@ -155,10 +155,7 @@ def _make_copy_of(value: Value, node: Node) -> None:
 
 
 def _constant(name: str, array: Array, dtype: ir.DataType | None, graph: Graph) -> Value:
-    tensor = ir.tensor(np.asarray(array, (dtype or ir.DataType.FLOAT).numpy()), name=name)
-    value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
-    graph.graph.register_initializer(value)
-    return value
+    return add_constant(graph.graph, name, np.asarray(array, (dtype or ir.DataType.FLOAT).numpy()))
 
 
 def _paired(node: Node, graph: Graph, misreadings: list[Misreading]) -> Quantizer:

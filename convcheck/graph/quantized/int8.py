@@ -13,7 +13,7 @@ import onnx_ir as ir
 from convcheck.errors import Unsupported
 from convcheck.graph.finish import remove_dead_nodes
 from convcheck.graph.lowering.opsets import with_opset
-from convcheck.graph.model import Graph, Node, Value, attribute, constant, name_of, reads, varying_nodes
+from convcheck.graph.model import Graph, Node, Value, add_constant, attribute, constant, name_of, reads, varying_nodes
 from convcheck.graph.pin import Evaluate, fold_node
 from convcheck.graph.plan import is_marked
 from convcheck.graph.quantized.ends import is_quantized
@@ -171,7 +171,4 @@ def _insert(place: Place, operator: str, value: Value, scale: Array, graph: Grap
 
 def _constant(place: Place, role: str, array: Array, graph: Graph) -> Value:
     name = f"{place.node.name}/in{place.position}/{role}"
-    tensor = ir.tensor(np.asarray(array, order="C"), name=name)
-    value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
-    graph.graph.register_initializer(value)
-    return value
+    return add_constant(graph.graph, name, np.asarray(array, order="C"))

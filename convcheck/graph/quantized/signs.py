@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convcheck.graph.finish import remove_dead_nodes
-from convcheck.graph.model import Graph, Node, Value, constant, reads
+from convcheck.graph.model import Graph, Node, Value, add_constant, constant, reads
 from convcheck.graph.quantized.grid import zero_point_of
 
 _MIDDLE = 128
@@ -44,7 +44,5 @@ def _signed(value: Value, graph: Graph) -> Value:
     name = f"{value.name}/signed"
     if name not in graph.graph.initializers:
         array = np.asarray(np.asarray(constant(value), np.int16) - _MIDDLE, np.int8)
-        graph.graph.register_initializer(
-            ir.val(name, ir.DataType.INT8, ir.Shape(array.shape), const_value=ir.tensor(array))
-        )
+        add_constant(graph.graph, name, array)
     return graph.graph.initializers[name]
