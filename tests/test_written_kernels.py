@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import tvm
 
+from convcheck.backends.relax import pipeline
 from convcheck.backends.relax.importer import import_graph
 from convcheck.backends.relax.machine import Machine, Program
 from convcheck.backends.relax.pipeline import compile_kernels, kernels_of
+from convcheck.backends.relax.pipeline.in_place import concatenate_in_place
 from convcheck.backends.relax.pipeline.processor import Processor
 from support import graphs
 from support.graphs import normal, plain
@@ -55,12 +57,51 @@ def test_a_broadcast_may_enlarge_a_written_kernels_result(random):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_depthwise_layer_takes_any_window(random, seed):
     draw = random(seed)
-    channels = int(draw.choice([4, 24, 144]))
+    channels = int(draw.choice([[4, 7], [24, 58], [144, 268]][seed]))
     size, strides, dilations = (draw.integers(1, most + 1, 2).tolist() for most in (7, 3, 2))
     window = f"pads = {draw.integers(0, 5, 4).tolist()}, strides = {strides}, dilations = {dilations}"
     x = normal(draw.integers(1, 3), channels, draw.integers(13, 18), draw.integers(13, 70))
     text = f"a = Conv <group = {channels}, {window}> (x, w, b)  y = HardSwish(a)"
     assert "depthwise" in kernels_that_match(text, {"x": x}, w=(channels, 1, *size), b=(channels,))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(13, 2), (5, 4), (19, 8)])
+def test_narrow_groups_share_a_vector_and_keep_a_nan_to_themselves(random, groups, width):
+    draw = random(width)
+    x = normal(2, groups * width, 9, draw.integers(9, 40))
+    x[0, -1, 4, 4] = np.nan
+    text = f"a = Conv <group = {groups}, pads = [1, 1, 1, 1], strides = {draw.integers(1, 3, 2).tolist()}> (x, w, b)"
+    names = kernels_that_match(f"{text}  y = Neg(a)", {"x": x}, w=(groups * width, width, 3, 3), b=(groups * width,))
+    assert ("depthwise" in names) == (2 * width <= Processor.of(None).lanes("float32"))
+
+
+@pytest.mark.parametrize(("channels", "columns", "size"), [(3, 27, 3), (1, 58, 5), (200, 343, 1)])
+def test_a_convolution_of_few_channels_or_few_pixels(random, channels, columns, size):
+    text = "a = Conv <pads = [1, 0, 1, 1], strides = [2, 2]> (x, w, b)  y = Elu(a)"
+    kernels_that_match(text, {"x": normal(1, channels, 13, 17)}, w=(columns, channels, size, size), b=(columns,))
+
+
+BRANCHES = """p = Conv(x, first)  a = Relu(p)  b = Conv <pads = [1, 1, 1, 1]> (x, second)  q = Conv(x, third)
+    c = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (q)"""
+
+
+@pytest.mark.parametrize(
+    ("text", "remaining"),
+    [
+        ("y = Concat <axis = 1> (c, a, b)", 0),
+        ("d = Concat <axis = 1> (b, a)  y = Concat <axis = 1> (c, d)", 1),
+        ("d = Concat <axis = 1> (a, b)  e = Conv(d, last)  y = Add(e, a)", 1),
+        ("d = Concat <axis = 1> (a, b)  e = Conv(d, last)  y = Concat <axis = 1> (e, d)", 1),
+    ],
+)
+def test_a_concatenation_is_in_place_unless_an_operand_has_another_reader(random, monkeypatch, text, remaining):
+    modules = []
+    monkeypatch.setattr(
+        pipeline, "concatenate_in_place", lambda x: modules.append(concatenate_in_place(x)) or modules[0]
+    )
+    weights = {"first": (19, 32, 1, 1), "second": (48, 32, 3, 3), "third": (5, 32, 1, 1), "last": (19, 67, 1, 1)}
+    kernels_that_match(f"{BRANCHES}  {text}", {"x": normal(2, 32, 12, 15)}, **weights)
+    assert sum(name.name_hint.startswith("concatenate") for name in modules[0].get_global_vars()) == remaining
 
 
 def test_a_rounded_up_pool_and_a_concatenation(random):

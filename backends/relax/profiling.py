@@ -12,6 +12,7 @@ from convcheck.plugins import Event, Profiler
 from convcheck.tensors import Tensors, spell_shape
 
 from .machine import Machine
+from .pipeline import in_place
 from .pipeline.values import Label, Labels
 from .regions import FUNCTION_PREFIX
 
@@ -36,6 +37,7 @@ def make_profiler(machine: Machine, call_nodes: Mapping[str, Sequence[Label]]) -
                 seconds = time.perf_counter() - start_time
                 counters = {key: count - start_counters[key] for key, count in read_counters().items()}
                 shapes = " ".join(spell_shape(tuple(x.shape)) for x in arguments if isinstance(x, tvm.runtime.Tensor))
+                name = name.partition(in_place.SUFFIX)[0]
                 nodes = next(remaining_calls[name], ()) if name in remaining_calls else ()
                 events.append(Event(name.removeprefix(FUNCTION_PREFIX), start_time, seconds, shapes, nodes, counters))
             return int(relax.VMInstrumentReturnKind.NO_OP)

@@ -4,7 +4,8 @@
    `kernel_rules`, which replace operators with the kernels of `gemm`, `windows`, `reductions` and `written`.
 2. TVM fuses the elementwise operators that follow a kernel into it.
 3. `schedules` tiles, vectorizes and parallelizes every kernel. `tile_loops` does so for a product.
-4. In `lowering`, `vector_math` replaces exp, erf, tanh and sigmoid with arithmetic that vectorizes.
+4. `in_place` has kernels write into the concatenation that follows them.
+5. In `lowering`, `vector_math` replaces exp, erf, tanh and sigmoid with arithmetic that vectorizes.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from tvm.relax.backend.cpu_generic import pipeline as passes
 from convcheck.graph.symbolic.limits import SizeLimits
 from convcheck.tensors import Array
 
+from .in_place import concatenate_in_place
 from .lowering import TIR_PIPELINE
 from .processor import Processor
 from .rewriting import rewrite_main
@@ -82,6 +84,7 @@ def compile_kernels(
         if isinstance(kernel, tvm.tirx.PrimFunc):
             tuned = find_tuned(kernel) if find_tuned else None
             module[name] = schedule_kernel(with_plain_sizes(kernel), processor) if tuned is None else tuned
+    module = concatenate_in_place(module)
     with target:
         module = tvm.transform.Sequential(passes.dataflow_lower_passes(target))(module)
         module = _without_empty_constants(module)

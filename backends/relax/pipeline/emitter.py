@@ -18,7 +18,6 @@ from .processor import Processor, Tile
 from .sizes import Size, are_equal, is_one, is_static, number_or_none, product, simplified, sizes_of
 from .values import Label, Labels, LazyTensor, PendingConvolution, nhwc_order
 from .written import Writer, kernel_from
-from .written.concatenation import copy
 from .written.depthwise import Depthwise, depthwise
 from .written.winograd import Winograd, winograd
 
@@ -124,13 +123,15 @@ class Emitter:
         size_arguments = arguments.fields[len(tensors) :]
         return self.emit(relax.call_tir(name, [*tensors, *size_arguments], self._kernels[key].ty_args[0]))
 
-    def call_written(self, write: Writer, tensors: list[Any], shape: Sequence[int], *options: Any) -> Any:
+    def call_written(
+        self, write: Writer, tensors: list[Any], shape: Sequence[int], *options: Any, fuses: bool = True
+    ) -> Any:
         """Like `call_kernel`, for a kernel whose loops `write` writes out. Its result has this shape."""
         types = [*(x.ty for x in tensors), relax.TensorType(list(shape), tensors[0].ty.dtype)]
         key = (write, repr(types), repr(options))
         if key not in self._written:
             kernel = kernel_from(write, types, options).with_attr(
-                "op_pattern", OPAQUE if write is copy else OUT_ELEMENTWISE_FUSABLE
+                "op_pattern", OUT_ELEMENTWISE_FUSABLE if fuses else OPAQUE
             )
             self._written[key] = self._builder.add_func(kernel, write.__name__)
         return self.emit(relax.call_tir(self._written[key], tensors, types[-1]))
@@ -200,7 +201,9 @@ class Emitter:
         weights = conv.weights.transpose(*range(2, conv.weights.ndim), 1, 0)  # OIHW to HWIO
         may_write = self.processor.writes_loops and is_static(*shape, *conv.x.shape)
         is_depthwise = group_channels == 1 and out_channels == conv.groups
-        plan = None
+        plan = lines = None
+        if may_write and 1 < conv.groups == out_channels / group_channels:
+            lines = Depthwise.choose(self.processor, window, out_channels, group_channels, dtype)
         if may_write and conv.groups == 1:
             plan = Winograd.choose(self.processor, window, shape, group_channels, dtype)
         if conv.scale is not None:
@@ -208,8 +211,8 @@ class Emitter:
 
         if plan is not None:
             y = self.call_written(winograd, [self.nhwc(conv.x), self.constant(plan.weights(weights))], shape, plan)
-        elif is_depthwise and may_write and (lines := Depthwise.choose(self.processor, window, out_channels, dtype)):
-            operands = [self.nhwc(conv.x), self.constant(lines.weights(weights[..., 0, :]))]
+        elif lines is not None:
+            operands = [self.nhwc(conv.x), self.constant(lines.weights(weights))]
             y = self.call_written(depthwise, operands, shape, lines)
         elif is_depthwise and taps <= windows.MAX_TAPS:
             operands = [self.nhwc(conv.x), self.constant(weights[..., 0, :])]

@@ -49,9 +49,8 @@ def _elementwise(emitter: Emitter, op: Operation, *operands: Any) -> LazyTensor 
     arguments = []
     for x in operands:
         if is_nhwc and _is_gate(emitter, x, op):
-            arguments.append(
-                emitter.call_written(copy, [emitter.nhwc(x)], [x.shape[axis] for axis in nhwc_order(rank)])
-            )
+            shape = [x.shape[axis] for axis in nhwc_order(rank)]
+            arguments.append(emitter.call_written(copy, [emitter.nhwc(x)], shape, fuses=False))
         elif is_nhwc and isinstance(x, LazyTensor):
             arguments.append(emitter.nhwc(x, rank))
         else:

@@ -52,11 +52,22 @@ def vectors(width: int, lanes: int, body: Callable[[Index], Statement]) -> State
 
 
 def long_vectors(width: int, lanes: int, body: Callable[[Index], Statement]) -> Statement:
-    """Loop in vectors of several registers. Their instructions alternate, which hides the latency of an activation."""
-    if width % lanes == 0 and width <= _REGISTERS_IN_A_LONG_VECTOR * lanes:
+    """Loop in vectors of several registers. Their instructions alternate, which hides the latency of an activation.
+
+    The last vector starts early if it must, so `body` may get an index twice.
+    """
+    lanes = lanes_within(width, lanes)
+    if rest := width % lanes:
+        return in_order([long_vectors(width - rest, lanes, body), vector(lanes, lambda i: body(width - lanes + i))])
+    if width <= _REGISTERS_IN_A_LONG_VECTOR * lanes:
         return vector(width, body)
     lanes = math.gcd(width, _REGISTERS_IN_A_LONG_VECTOR * lanes)
     return loop(width // lanes, lambda i: vector(lanes, lambda lane: body(i * lanes + lane)))
+
+
+def lanes_within(width: int, lanes: int) -> int:
+    """Return the longest vector that fits, of a power of two."""
+    return min(lanes, 1 << width.bit_length() - 1)
 
 
 def bound(values: Iterable[Index], body: Callable[..., Statement]) -> Statement:

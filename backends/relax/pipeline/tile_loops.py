@@ -5,6 +5,7 @@ or fetch weights ahead.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .gemm import PRODUCT_BLOCK, STAGED_BLOCK, Index, length_of_parts, ravel_ind
 from .loops import (
     Fetch,
     Statement,
+    bound,
     fetching,
     in_order,
     in_steps,
@@ -37,6 +39,8 @@ _MIN_TASKS = 16
 """Runs of tiles are shortened until there are this many tasks, so that the threads get even shares."""
 
 _STREAMS = 4
+_LONGEST_UNROLLED_LINE = 12
+"""The terms in a line of a window, as in a first layer. LLVM would compute each tap's addresses anew."""
 _SHALLOWEST_IN_PARTS = 512
 _Fetch = Callable[[Sequence[Index]], Fetch]
 """Takes the position in the window."""
@@ -105,6 +109,11 @@ class TiledProduct:
         work = product([*self._shape, *self._depths]) // (4 if is_one(rows) else 16)
         return not is_static(work) or work >= MIN_PARALLEL_WORK
 
+    @property
+    def _is_mostly_weights(self) -> bool:
+        rows, columns = self._shape[-2:]
+        return bool(columns * product(self._depths) >= rows * (columns + self._depths[-1]))
+
     def _tasks_in_best_height(self) -> Statement:
         """Give a matrix product two heights of tiles, of which each run takes the one that pads its rows less.
 
@@ -162,24 +171,30 @@ class TiledProduct:
                 self._is_worth_threads,
             )
 
-        def run_of_tiles(*index: Index) -> Statement:
-            *batch, run, block = index
-            first = tirx.Var("first", "int64")
-            count = tirx.truncdiv((run + 1) * tiles, runs) - first
-            run_loop = loop(count, lambda i: tile(batch, first + i, block, self._fetching(block + 1, i, tiles, runs)))
-            return tirx.SeqStmt([tirx.Bind(first, tirx.truncdiv(run * tiles, runs)), run_loop])
+        def run_of_tiles(batch: Sequence[Index], run: Index, block: Index) -> Statement:
+            def one(first: Index, i: Index) -> Statement:
+                share = (first + i, tiles) if by_blocks else (i, tiles // runs)
+                return tile(batch, first + i, block, self._fetching(block + 1, *share))
+
+            end = tirx.truncdiv((run + 1) * tiles, runs)
+            return bound([tirx.truncdiv(run * tiles, runs)], lambda first: loop(end - first, lambda i: one(first, i)))
 
         fewest = tirx.min(tirx.truncdiv(as_int64(_MIN_TASKS - 1), blocks * product(batch_shape)) + 1, tiles)
         runs = simplified(tirx.max(ceil_div(tiles, self._option("run")), fewest))
-        return parallel([*batch_shape, runs, blocks], run_of_tiles, self._is_worth_threads)
+        by_blocks = self._is_fixed and self._option("run") >= int(tiles) and self._is_mostly_weights
+        if by_blocks:  # Each thread then reads only its own weights.
+            return parallel(
+                [*batch_shape, blocks, runs], lambda *i: run_of_tiles(i[:-2], i[-1], i[-2]), self._is_worth_threads
+            )
+        return parallel([*batch_shape, runs, blocks], lambda *i: run_of_tiles(i[:-2], *i[-2:]), self._is_worth_threads)
 
-    def _fetching(self, block: Index, number: Index, tiles: Size, runs: Size) -> _Fetch | None:
-        """Have each tile of a run fetch its share of the next block of weights, so that no tile waits for the RAM."""
+    def _fetching(self, block: Index, number: Index, tiles: Size) -> _Fetch | None:
+        """Have each of some tiles fetch its share of the next block of weights, so that none waits for the RAM."""
         weights = self.product.body.value.b.b.source
         depths = self._depths
         if not self._is_fixed or weights.name.startswith(STAGED_BLOCK) or self._option("run") == 1:
             return None
-        share = math.ceil(self._option("columns") / (int(tiles) // runs))
+        share = math.ceil(self._option("columns") / int(tiles))
         zeros = [as_int64(0)] * (len(weights.shape) - 2)
         start = number * product(depths) * share
         return lambda taps: fetching(
@@ -230,6 +245,14 @@ class TiledProduct:
             terms = add_terms((), part_length, number * part_length)
             return tirx.SeqStmt([clear(part), terms, assign(sums, lambda *index: sums[index] + part[index])])
 
+        def add_all() -> Statement:
+            if part_length is not None:
+                return loop(depths[0] // part_length, add_part)
+            if self._is_fixed and len(depths) > 1 and depths[-1] < product(depths[-2:]) <= _LONGEST_UNROLLED_LINE:
+                line = list(itertools.product(*map(range, depths[-2:])))
+                return nested(depths[:-2], lambda *taps: in_order(accumulate(*taps, *map(as_int64, at)) for at in line))
+            return nested(depths[:-1], lambda *taps: add_terms(taps, depths[-1]))
+
         def write(offset: Index, i: Index) -> Statement:
             row, block = place(offset)
             store = self._placed(self.result, self.result.body, batch, row, block * width + i, ())
@@ -238,18 +261,20 @@ class TiledProduct:
         columns = self._shape[-1]
 
         def write_line(offset: Index) -> Statement:
-            full = long_vectors(width, self.processor.lanes(str(sums.dtype)), lambda i: write(offset, i))
+            lanes = self.processor.lanes(str(sums.dtype))
+            element = functools.partial(write, offset)
+            full = long_vectors(width, lanes, element)
             if is_static(columns) and not columns % width:
                 return full
-            rest = loop(columns % width, lambda i: write(offset, i))
+            rest = (
+                long_vectors(columns % width, lanes, element) if is_static(columns) else loop(columns % width, element)
+            )
             return tirx.IfThenElse(place(offset)[1] < columns // width, full, rest)
 
         steps = [
             *(tirx.Bind(row, place(offset)[0]) for offset, row in enumerate(rows)),
             clear(sums),
-            nested(depths[:-1], lambda *taps: add_terms(taps, depths[-1]))
-            if part_length is None
-            else loop(depths[0] // part_length, add_part),
+            add_all(),
             loop(height, write_line),
         ]
         return with_buffers([sums] if part is sums else [sums, part], in_order(steps))

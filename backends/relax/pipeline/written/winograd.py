@@ -45,9 +45,11 @@ _LONGEST_SUM = 64
 """The transform back magnifies the rounding of the sums, so longer ones are summed in parts."""
 _BAND_BYTES = 4 << 20
 """The most of the transformed input that exists at a time."""
-_PATCHES_IN_A_TASK = 32
+_PATCHES_IN_A_TASK = 64
 _CHANNELS_IN_A_TASK = 64
 _MIN_TASKS = 16
+_COST_OF_A_RUN = 4
+"""In patches. Each run reads the weights again, and the first one waits for them unless it is long."""
 _LINE = 16
 """A gap of so many elements keeps a patch's positions out of each other's cache sets."""
 
@@ -133,7 +135,7 @@ class _Kernel:
                 return bound([start], lambda start: self._run_of_patches(first, start, run, block))
 
             inputs = parallel([self._band, self._channels // step], transform)
-            if self._blocks % 2 or self._blocks < 8:
+            if 2 * self._band > int(self._y.shape[-1]):
                 return in_order([inputs, parallel([math.ceil(self._band / run), self._blocks], multiply)])
             # Each thread then reads only its own weights, and only once from RAM.
             tasks = [self._blocks, math.ceil(self._band / run)]
@@ -150,7 +152,7 @@ class _Kernel:
             length = math.ceil(self._band / runs)
             tasks = runs * self._blocks
             in_shares = tasks + tasks % 2 + 0.1 * max(_MIN_TASKS - tasks, 0)
-            return in_shares * (length + 0.5 * math.ceil(length / self._plan.tile.rows) + 1)
+            return in_shares * (length + 0.5 * math.ceil(length / self._plan.tile.rows) + _COST_OF_A_RUN)
 
         fewest = math.ceil(self._band / _PATCHES_IN_A_TASK)
         return math.ceil(self._band / min(range(fewest, 3 * fewest + 1), key=cost))
