@@ -9,6 +9,7 @@ import shutil
 import time
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,9 @@ _DEFAULT_GB = 10.0
 _BLOCK_BYTES = 1 << 22
 _ABANDONED_AFTER_SECONDS = 3600.0
 """The age at which a draft is taken to be left by a run that was killed."""
+_CONCURRENT_RUNS = 16
+_unscanned_room: Counter["Cache"] = Counter()
+"""This process's share of the bytes that were free when it last looked. Listing a large cache takes seconds."""
 
 
 def key_of(*parts: object, libraries: Iterable[str] = ()) -> str:
@@ -124,6 +128,9 @@ class Cache:
 
     def _make_room(self, needed: int) -> None:
         """Evict abandoned drafts, and the least recently used entries until `needed` more bytes fit."""
+        if needed < _unscanned_room[self]:
+            _unscanned_room[self] -= needed
+            return
         entries = sorted(self._entries())
         total = needed + sum(size for _, size, _ in entries)
         for last_used, size, entry in entries:
@@ -134,6 +141,7 @@ class Cache:
             if should_evict:
                 self._remove(entry)
                 total -= size
+        _unscanned_room[self] = (self.max_bytes - total) // _CONCURRENT_RUNS
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
         """Yield each entry's time of last use, its size and its path."""

@@ -26,6 +26,11 @@ def frontend_classes() -> list[Any]:
     return [entry.load() for entry in sorted(_group("frontends"), key=lambda entry: entry.name)]
 
 
+def own_frontend_modules() -> list[str]:
+    """These import no framework."""
+    return [entry.module for entry in _group("frontends") if entry.module.startswith("convcheck.")]
+
+
 def role(name: str) -> Any:
     """Load what does a job for the core: `evaluator`, `second-evaluator`, `envelope`, `host` or `torch-data`."""
     return _load("roles", name)
@@ -81,9 +86,14 @@ def _load(group: str, name: str) -> Any:
 
 
 def _group(name: str) -> metadata.EntryPoints:
-    # Installing a package changes the time of its folder.
-    stamps = tuple((entry, _change_time(entry)) for entry in sys.path)
+    stamps = tuple(stamp for entry in sys.path for stamp in _installed(Path(entry).absolute(), _change_time(entry)))
     return _entry_points(stamps).select(group=f"convcheck.{name}")
+
+
+@functools.lru_cache(64)
+def _installed(folder: Path, _changed: int) -> list[tuple[Path, int]]:
+    """List the distributions in a folder, with their times. Installing one changes the time of the folder."""
+    return [(path, _change_time(path)) for path in sorted(folder.glob("*-info"))]
 
 
 @functools.lru_cache(1)
@@ -94,7 +104,7 @@ def _entry_points(_stamps: object) -> metadata.EntryPoints:
     return metadata.EntryPoints(entry for group in groups for entry in every.select(group=f"convcheck.{group}"))
 
 
-def _change_time(folder: str) -> int:
+def _change_time(folder: str | Path) -> int:
     try:
         return Path(folder).stat().st_mtime_ns
     except OSError:

@@ -98,3 +98,16 @@ def test_a_change_in_a_third_partys_backend_is_built_anew():
         return subprocess.run(command, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True).returncode
 
     assert (status_with(1), status_with(20)) == (0, 1)
+
+
+def test_a_cache_with_room_is_listed_once_and_still_keeps_to_its_limit(tmp_path, monkeypatch):
+    listings = []
+    entries = Cache._entries
+    monkeypatch.setattr(Cache, "_entries", lambda self: listings.append(self) or entries(self))
+    cache = Cache(tmp_path / "cache", 200_000)
+    file = tmp_path / "file"
+    file.write_bytes(bytes(1000))
+    for number in range(300):
+        cache.store(str(number), [file])
+        assert number > 10 or len(listings) == 1
+    assert 150_000 < sum(one.stat().st_size for one in cache.root.rglob("file")) <= 200_000

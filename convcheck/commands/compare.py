@@ -11,6 +11,7 @@ from convcheck.cluster.shards import sharded
 from convcheck.commands.job import Job, make_job, unique_specs
 from convcheck.commands.options import Asserting, Judging, Location
 from convcheck.engine.checks import Checks
+from convcheck.engine.envelopes import Envelopes
 from convcheck.engine.running import run_checks
 from convcheck.errors import UsageError, listing
 from convcheck.files import make_folder
@@ -55,8 +56,21 @@ def compare(
     folder = None if out is None else make_folder(Path(out))
     nodes = contextlib.nullcontext() if cluster is None else sharded(cluster, job.request, checks.built, job.timeout)
     with nodes as remote, WorkerPool(job.timeout) as pool:
+        envelopes = Envelopes(pool)
+        if job.request.model.is_live and job.rules.tolerance is None and remote is None:
+            checks.start_early(pool)
+            envelopes.start()  # Its worker then starts during the export.
         opened = job.open_model(pool, checks, progress, start_checks=remote is None)
-        run = run_checks(opened, checks, job.rules, progress, checkpoint_folder=folder, resume=resume, remote=remote)
+        run = run_checks(
+            opened,
+            checks,
+            job.rules,
+            progress,
+            checkpoint_folder=folder,
+            resume=resume,
+            remote=remote,
+            envelopes=envelopes,
+        )
         report = job.annotated(locate(run, job.locating, progress), run.checks)
     if folder is not None:
         report = dataclasses.replace(report, folder=str(folder))

@@ -19,6 +19,7 @@ from multiprocessing.reduction import recvfds
 from pathlib import Path
 from typing import NoReturn
 
+from convcheck import registry
 from convcheck.workers import memory, serve
 from convcheck.workers.forking import NUMBER, Fork
 
@@ -128,9 +129,11 @@ class _Server:
 
 
 def _import_all(modules: Iterable[str]) -> None:
-    for module in modules:
+    for module in (*registry.own_frontend_modules(), *modules):
         with contextlib.suppress(Exception):  # The worker that needs it fails in the same way, and reports that.
             importlib.import_module(module)
+    if schemas := sys.modules.get("onnx.defs"):  # The first use registers them all, which takes 20 ms.
+        schemas.has("Add")
     gc.freeze()  # A worker's collections would write to every shared page, and take a long time.
 
 
