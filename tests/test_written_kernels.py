@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import tvm
 
 from convcheck.backends.relax import pipeline
 from convcheck.backends.relax.importer import import_graph
@@ -10,6 +9,11 @@ from convcheck.backends.relax.machine import Machine, Program
 from convcheck.backends.relax.pipeline import compile_kernels, kernels_of
 from convcheck.backends.relax.pipeline.in_place import concatenate_in_place
 from convcheck.backends.relax.pipeline.processor import Processor
+from convcheck.backends.relax.targets import this_cpu
+from convcheck.build.backends import make_backend
+from convcheck.build.free_axes import free_axes_of
+from convcheck.build.prepare import prepare
+from convcheck.build.spec import parse_spec
 from support import graphs
 from support.graphs import normal, plain
 
@@ -27,7 +31,7 @@ def run(text, inputs, **weights):
     """Return the output, ONNX Runtime's, and the kernels' names."""
     signature = ", ".join(f"float{list(array.shape)} {name}" for name, array in inputs.items())
     graph = graphs.graph(f"({signature}) => (y) {{ {text} }}", opset=20, **weights)
-    target = tvm.target.Target({"kind": "llvm", "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())})
+    target = this_cpu()
     module = kernels_of(import_graph(graph).module, target)
     got = Machine(Program(compile_kernels(module, target), list(inputs), ["y"])).run(inputs)["y"]
     return got, plain(graph, inputs)["y"], " ".join(name.name_hint for name in module.get_global_vars())
@@ -157,3 +161,45 @@ def test_winograd_confines_a_nan_to_its_patches():
     assert "winograd" in names
     assert np.isnan(got[np.isnan(expected)]).all()
     assert np.isfinite(got[..., 16:, :]).all()
+
+
+def for_any_size(signature, text, shapes, **weights):
+    """Check one module at each set of shapes, and return its kernels' names."""
+    graph = graphs.graph(f"({signature}) => (y) {{ {text} }}", opset=20, **weights)
+    prepared = prepare(make_backend(parse_spec("relax")), graph, shapes[0], limits=free_axes_of(graph, shapes[0], {}))
+    module = kernels_of(import_graph(prepared.graph).module, this_cpu())
+    machine = Machine(Program(compile_kernels(module, this_cpu()), list(shapes[0]), ["y"]))
+    for sizes in shapes:
+        inputs = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(sizes.items())}
+        expected = plain(graph, inputs)["y"]
+        tolerance = 1e-5 * np.abs(expected).max()
+        np.testing.assert_allclose(machine.run(inputs)["y"], expected, rtol=0, atol=tolerance, strict=True)
+    return " ".join(name.name_hint for name in module.get_global_vars())
+
+
+def test_winograd_takes_symbolic_sizes(random):
+    draw = random()
+    columns = int(draw.choice([32, 96, 160]))
+    sizes = [(2, 9, 9), (1, 1, 1), (3, 70, 90), *draw.integers(1, [3, 40, 40], (12, 3)).tolist()]
+    text = "a = Conv <pads = [1, 1, 1, 1]> (x, w, b)  r = Relu(a)  y = Concat <axis = 1> (r, x)"
+    shapes = [{"x": (batch, 80, height, width)} for batch, height, width in sizes]
+    names = for_any_size("float[n, 80, h, v] x", text, shapes, w=(columns, 80, 3, 3), b=(columns,))
+    assert "winograd" in names
+
+
+def test_a_depthwise_layer_and_a_gate_take_a_symbolic_batch_and_height(random):
+    text = """a = Conv <group = 24, pads = [1, 1, 1, 1], strides = [2, 1]> (x, w)
+        m = GlobalAveragePool(a)  g = Sigmoid(m)  y = Mul(a, g)"""
+    shapes = [{"x": (batch, 24, height, 17)} for batch, height in ((2, 9), (1, 1), (3, 20))]
+    assert "copy" in for_any_size("float[n, 24, h, 17] x", text, shapes, w=(24, 1, 3, 3))
+
+
+@pytest.mark.parametrize("mask", ["n, 1, 1, length", "length, length"])
+def test_attention_takes_a_symbolic_length(random, mask):
+    signature = f"float[n, 3, length, 10] q, float[n, 1, length, 10] k, float[n, 3, length, 7] v, float[{mask}] mask"
+    shapes = [
+        {"q": (n, 3, i, 10), "k": (n, 1, i, 10), "v": (n, 3, i, 7), "mask": (n, 1, 1, i) if "1" in mask else (i, i)}
+        for n, i in ((2, 5), (1, 1), (1, 32), (3, 33), (1, 71))
+    ]
+    names = for_any_size(signature, ATTENTION + "w = Softmax(m)  y = MatMul(w, v)", shapes, scale=np.float32(3))
+    assert "softmax" not in names

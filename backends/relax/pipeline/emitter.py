@@ -17,7 +17,7 @@ from . import gemm, windows
 from .processor import Processor, Tile
 from .sizes import Size, are_equal, is_one, is_static, number_or_none, product, simplified, sizes_of
 from .values import Label, Labels, LazyTensor, PendingConvolution, nhwc_order
-from .written import Writer, kernel_from
+from .written import Writer, kernel_from, signature
 from .written.depthwise import Depthwise, depthwise
 from .written.winograd import Winograd, winograd
 
@@ -32,7 +32,6 @@ class Emitter:
         """The label for the variables that are emitted next."""
         self._builder = builder
         self._kernels: dict[object, relax.Call] = {}
-        self._written: dict[object, tvm.ir.GlobalVar] = {}
         self._packed_weights: dict[tuple[int, int], Any] = {}
 
     def emit(self, expression: Any) -> Any:
@@ -103,38 +102,42 @@ class Emitter:
         TVM will fuse the operators that follow the call into the kernel, but none that precede it.
         An option that is a list holds sizes, which may be symbolic.
         """
-        # Later passes simplify the sizes of the call's tensors, and fuse only a kernel that has them written alike.
-        types = [relax.TensorType(list(map(simplified, x.ty.shape.values)), x.ty.dtype) for x in tensors]
-        key = (define, repr(types), repr(options))
+        key = (define, repr(_types_of(tensors)), repr(options))
         if key not in self._kernels:
-
-            def with_options(inputs: list[te.Tensor], size_lists: list[list[Size]]) -> te.Tensor:
-                sizes = map(sizes_of, size_lists)  # TVM has put the kernel's own variables into these.
-                return define(*inputs, *(next(sizes) if isinstance(option, list) else option for option in options))
-
-            self._kernels[key] = self._builder.call_te(
-                with_options,
-                [relax.Var("input", tensor_type) for tensor_type in types],
-                [list(map(simplified, option)) for option in options if isinstance(option, list)],
-                primfunc_name_hint=define.__name__,
-                primfunc_attrs={"op_pattern": OUT_ELEMENTWISE_FUSABLE if tensors else OPAQUE},
-            )
-        name, arguments = self._kernels[key].args
-        size_arguments = arguments.fields[len(tensors) :]
-        return self.emit(relax.call_tir(name, [*tensors, *size_arguments], self._kernels[key].ty_args[0]))
+            self._kernels[key] = self._defined(define, tensors, options, fuses=bool(tensors))
+        return self._call_like(self._kernels[key], tensors)
 
     def call_written(
-        self, write: Writer, tensors: list[Any], shape: Sequence[int], *options: Any, fuses: bool = True
+        self, write: Writer, tensors: list[Any], shape: Sequence[Size], *options: Any, fuses: bool = True
     ) -> Any:
         """Like `call_kernel`, for a kernel whose loops `write` writes out. Its result has this shape."""
-        types = [*(x.ty for x in tensors), relax.TensorType(list(shape), tensors[0].ty.dtype)]
-        key = (write, repr(types), repr(options))
-        if key not in self._written:
-            kernel = kernel_from(write, types, options).with_attr(
-                "op_pattern", OUT_ELEMENTWISE_FUSABLE if fuses else OPAQUE
-            )
-            self._written[key] = self._builder.add_func(kernel, write.__name__)
-        return self.emit(relax.call_tir(self._written[key], tensors, types[-1]))
+        key = (write, repr(_types_of(tensors)), repr((shape, options)))
+        if key not in self._kernels:
+            call = self._defined(signature, tensors, [list(shape)], fuses)
+            kernel = kernel_from(write, self._builder.get()[call.args[0]], options)
+            name = self._builder.add_func(kernel, write.__name__)
+            self._kernels[key] = relax.call_tir(name, call.args[1], call.ty_args[0])
+        return self._call_like(self._kernels[key], tensors)
+
+    def _defined(
+        self, define: Callable[..., te.Tensor], tensors: list[Any], options: Sequence[Any], fuses: bool
+    ) -> relax.Call:
+        def with_options(inputs: list[te.Tensor], size_lists: list[list[Size]]) -> te.Tensor:
+            sizes = map(sizes_of, size_lists)  # TVM has put the kernel's own variables into these.
+            return define(*inputs, *(next(sizes) if isinstance(option, list) else option for option in options))
+
+        return self._builder.call_te(
+            with_options,
+            [relax.Var("input", tensor_type) for tensor_type in _types_of(tensors)],
+            [list(map(simplified, option)) for option in options if isinstance(option, list)],
+            primfunc_name_hint=define.__name__,
+            primfunc_attrs={"op_pattern": OUT_ELEMENTWISE_FUSABLE if fuses else OPAQUE},
+        )
+
+    def _call_like(self, call: relax.Call, tensors: list[Any]) -> Any:
+        name, arguments = call.args
+        size_arguments = arguments.fields[len(tensors) :]
+        return self.emit(relax.call_tir(name, [*tensors, *size_arguments], call.ty_args[0]))
 
     def retyped(self, x: LazyTensor, shape: tuple[Size, ...]) -> LazyTensor:
         """Give a tensor another formula for the same shape."""
@@ -199,10 +202,10 @@ class Emitter:
         out_channels, group_channels, *_ = conv.weights.shape
         taps = math.prod(window.size)
         weights = conv.weights.transpose(*range(2, conv.weights.ndim), 1, 0)  # OIHW to HWIO
-        may_write = self.processor.writes_loops and is_static(*shape, *conv.x.shape)
+        may_write = self.processor.writes_loops
         is_depthwise = group_channels == 1 and out_channels == conv.groups
         plan = lines = None
-        if may_write and 1 < conv.groups == out_channels / group_channels:
+        if may_write and 1 < conv.groups == out_channels / group_channels and is_static(shape[-2], conv.x.shape[-1]):
             lines = Depthwise.choose(self.processor, window, out_channels, group_channels, dtype)
         if may_write and conv.groups == 1:
             plan = Winograd.choose(self.processor, window, shape, group_channels, dtype)
@@ -226,3 +229,8 @@ class Emitter:
         if conv.shift is not None and conv.shift.any():
             return self.emit(relax.op.add(y, self.constant(conv.shift.astype(dtype))))
         return y
+
+
+def _types_of(tensors: list[Any]) -> list[relax.TensorType]:
+    """Later passes simplify the sizes of a call's tensors, and fuse only a kernel that has them written alike."""
+    return [relax.TensorType(list(map(simplified, x.ty.shape.values)), x.ty.dtype) for x in tensors]

@@ -1,4 +1,4 @@
-"""Recognising attention of fixed sizes, from the product of queries and keys to that with the values.
+"""Recognising attention, from the product of queries and keys to that with the values.
 
 The operators in between are still emitted, and are dead if nothing else reads them.
 """
@@ -14,9 +14,9 @@ from tvm import relax
 
 from .emitter import Emitter
 from .processor import Tile
-from .sizes import is_static
+from .sizes import are_equal, is_one, is_static, number_or_none, product
 from .values import Label, LazyTensor, Operation, Scores, StridedView, integers
-from .written.attention import Attention, Strides, attention
+from .written.attention import Attention, Axes, Strides, attention
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
 _VECTORS_IN_A_TILE = 2
@@ -27,44 +27,65 @@ def follow(name: str, attrs: Any, operands: list[Any], result: LazyTensor, label
     if result.dtype not in ("float32", "bool") or not operands:
         return
     tensors = [x for x in operands if isinstance(x, LazyTensor)]
-    if not tensors or not is_static(*result.shape, *(size for x in tensors for size in x.shape)):
-        return
     if scores := _scores(name, attrs, operands, result):
         result.scores = replace(scores, label=scores.label + label)
-    if operands[0] is tensors[0] and result.array is None:
+    is_fixed = is_static(*result.shape, *(size for x in tensors for size in x.shape))
+    if is_fixed and isinstance(operands[0], LazyTensor) and result.array is None:
         result.strided = _strided(name, attrs, operands, result.shape)
 
 
 def fused(emitter: Emitter, op: Operation, weights: LazyTensor, values: LazyTensor) -> LazyTensor | None:
     """Emit the kernel, if the first operand of this product is the softmax of another."""
     scores = weights.scores
-    if scores is None or scores.stage not in ("weights", "guarded") or weights.shape != scores.shape:
+    if scores is None or scores.stage not in ("weights", "guarded") or not are_equal(weights.shape, scores.shape):
+        return None
+    if not are_equal(op.shape[:-1], scores.shape[:-1]):
         return None
     lanes = emitter.processor.lanes(op.dtype)
     width = _VECTORS_IN_A_TILE * lanes
-    if not is_static(*op.shape) or op.shape[:-1] != scores.shape[:-1] or op.shape[-2] < width:
-        return None
+    queries, keys = scores.shape[-2:]
+    depth = scores.keys.shape[-2]
     parts = [scores.queries, scores.keys, values, *([scores.mask] if scores.mask else [])]
-    views = [_view_of(x, keeps_scale=number < 2) for number, x in enumerate(parts)]
     shapes = [(*op.shape[:-2], *x.shape[-2:]) for x in parts[:3]] + [scores.shape]
-    strides = tuple(Strides(_broadcast(view, shape), view.offset) for view, shape in zip(views, shapes, strict=False))
+    # Queries and keys of different symbolic numbers are a step of decoding, whose one query would leave the lanes idle.
+    fills_lanes = queries >= width if is_static(queries) else are_equal([queries], [keys])
+    if not fills_lanes or not is_static(depth, op.shape[-1]) or is_static(queries) != is_static(keys):
+        return None
+
+    layouts: list[Strides | Axes]
+    scale = scores.scale
+    if is_static(*op.shape):
+        views = [_view_of(x, keeps_scale=number < 2) for number, x in enumerate(parts)]
+        layouts = [Strides(_broadcast(view, shape), view.offset) for view, shape in zip(views, shapes, strict=False)]
+        scale *= views[0].scale * views[1].scale
+        operands = [emitter.emit(relax.op.reshape(emitter.original(view.source), [-1])) for view in views]
+    else:
+        sources = [x.transpose or (x, list(range(len(x.shape)))) for x in parts]
+        layouts = [_axes(*source, len(op.shape)) for source in sources]
+        operands = [emitter.original(source) for source, _ in sources]
     tile = Tile(emitter.processor.tallest_tile(width, op.dtype), width, 1)
-    scale = scores.scale * views[0].scale * views[1].scale
-    plan = Attention(strides, scores.keys.shape[-2], scores.shape[-1], scale, scores.stage == "guarded", tile, lanes)
-    flat = [emitter.emit(relax.op.reshape(emitter.original(view.source), [-1])) for view in views]
+    plan = Attention(tuple(layouts), depth, number_or_none(keys), scale, scores.stage == "guarded", tile, lanes)
     emitter.label = scores.label + emitter.label
-    return op.result(original=emitter.call_written(attention, flat, op.shape, plan))
+    return op.result(original=emitter.call_written(attention, operands, op.shape, plan))
+
+
+def _axes(source: LazyTensor, order: list[int], rank: int) -> Axes:
+    added = rank - len(order)
+    return Axes(tuple(None if is_one(size) else added + order.index(axis) for axis, size in enumerate(source.shape)))
 
 
 def _scores(name: str, attrs: Any, operands: list[Any], result: LazyTensor) -> Scores | None:
     if name == "matmul":
-        is_of_activations = all(x.array is None and len(x.shape) > 1 and x.dtype == result.dtype for x in operands)
+        is_of_activations = all(
+            isinstance(x, LazyTensor) and x.array is None and len(x.shape) > 1 and x.dtype == result.dtype
+            for x in operands
+        )
         return Scores(operands[0], operands[1], result.shape) if is_of_activations else None
     known = [x for x in operands if isinstance(x, LazyTensor) and x.scores is not None]
     if not known or (scores := known[0].scores) is None:
         return None
     others = [x for x in operands if x is not known[0]]
-    keeps_rows = math.prod(result.shape) == math.prod(scores.shape) and result.shape[-1:] == scores.shape[-1:]
+    keeps_rows = are_equal([product(result.shape), *result.shape[-1:]], [product(scores.shape), scores.shape[-1]])
     if not keeps_rows or (name == "astype" and result.dtype != known[0].dtype):
         return None
     if name in (*_RESHAPES, "astype"):
@@ -76,7 +97,12 @@ def _scores(name: str, attrs: Any, operands: list[Any], result: LazyTensor) -> S
     if scores.stage == "nan" and name == "where":
         is_guard = operands[0] is known[0] and operands[2] is scores.tested and _number(operands[1]) == 0
         return replace(scores, stage="guarded") if is_guard else None
-    if scores.stage != "raw" or scores.mask is not None or len(others) != 1 or result.shape != scores.shape:
+    if (
+        scores.stage != "raw"
+        or scores.mask is not None
+        or len(others) != 1
+        or not are_equal(result.shape, scores.shape)
+    ):
         return None
     if factor := _factor(name, operands, known[0]):
         return replace(scores, scale=scores.scale * factor)

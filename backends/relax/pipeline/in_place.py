@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from .loops import new_buffer, replace_loads
-from .sizes import substituted
+from .sizes import is_static, sizes_of, substituted
 from .written import is_written
 from .written.concatenation import concatenate
 
@@ -51,7 +51,7 @@ def _changed_bindings(module: tvm.IRModule, builder: relax.BlockBuilder, binding
         operands = list(call.args[1].fields)
         if not _is_concatenation(module, call.args[0]) or len(set(operands)) < len(operands):
             continue
-        if not all(map(can_move, operands)):
+        if not all(map(can_move, operands)) or not is_static(*sizes_of(result.ty.shape.values)):
             continue
         widths = [int(operand.ty.shape.values[-1]) for operand in operands]
         starts = dict(zip(operands, itertools.accumulate(widths, initial=0), strict=False))

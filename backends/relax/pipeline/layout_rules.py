@@ -1,6 +1,5 @@
 """Rewrite rules that fold constants and keep feature maps in NHWC, using only Relax's operators."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -73,8 +72,7 @@ def _is_gate(emitter: Emitter, x: Any, op: Operation) -> bool:
     """
     if not isinstance(x, LazyTensor) or x.array is not None or len(x.shape) != len(op.shape):
         return False
-    can_copy = emitter.processor.writes_loops and is_static(*op.shape)
-    return can_copy and math.prod(x.shape[2:]) == 1 < math.prod(op.shape[2:])
+    return emitter.processor.writes_loops and all(map(is_one, x.shape[2:])) and not all(map(is_one, op.shape[2:]))
 
 
 def _small_exponent(array: Array | None) -> int | None:
@@ -180,7 +178,7 @@ def _concat(emitter: Emitter, op: Operation, tensors: Any) -> LazyTensor | None:
     rank = len(op.shape)
     axis = nhwc_order(rank).index(op.attrs.axis % rank)
     operands = [emitter.nhwc(x) for x in tensors]
-    if axis == rank - 1 and emitter.processor.writes_loops and is_static(*op.shape) and op.dtype in KERNEL_DTYPES:
+    if axis == rank - 1 and emitter.processor.writes_loops and is_static(op.shape[1]) and op.dtype in KERNEL_DTYPES:
         shape = [op.shape[axis] for axis in nhwc_order(rank)]
         return op.result(nhwc=emitter.call_written(concatenate, operands, shape, emitter.processor.lanes(op.dtype)))
     return op.result(nhwc=emitter.emit(relax.op.concat(operands, axis)))

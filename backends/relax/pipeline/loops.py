@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from .gemm import Index
+from .processor import MIN_PARALLEL_WORK
 from .sizes import Size, as_int64, is_static, product
 
 Statement = Any
@@ -39,6 +40,10 @@ def parallel(extents: Sequence[Size], body: Callable[..., Statement], is_worth_i
         return bound(unravel(number, extents), body)
 
     return loop(product(extents), task, tirx.ForKind.PARALLEL if is_worth_it else tirx.ForKind.SERIAL)
+
+
+def is_worth_threads(work: Size) -> bool:
+    return not is_static(work) or work >= MIN_PARALLEL_WORK
 
 
 def vector(lanes: int, body: Callable[[Index], Statement]) -> Statement:
@@ -75,6 +80,14 @@ def bound(values: Iterable[Index], body: Callable[..., Statement]) -> Statement:
     values = list(map(as_int64, values))
     names = [tirx.Var("at", "int64") for _ in values]
     return in_order([*map(tirx.Bind, names, values), body(*names)])
+
+
+def hidden(values: Iterable[Index], body: Callable[..., Statement]) -> Statement:
+    """Like `bound`, through memory, which LLVM optimizes away. TVM would analyse symbolic divisions for hours."""
+    values = list(map(as_int64, values))
+    cells = new_buffer([len(values)], "int64", "hidden")
+    stores = [store(cells, [i], value) for i, value in enumerate(values)]
+    return with_buffers([cells], in_order([*stores, bound((cells[i] for i in range(len(values))), body)]))
 
 
 def in_order(statements: Iterable[Statement]) -> Statement:
@@ -128,8 +141,10 @@ def fetching(element: Callable[[Index], Any], share: int) -> Fetch:
     return lambda first, count: [prefetch(element(first * share + i)) for i in range(0, count * share, _CACHE_LINE)]
 
 
-def in_even_parts(count: int, longest: int, body: Callable[[Index, Index, int], Statement]) -> Statement:
+def in_even_parts(count: Size, longest: int, body: Callable[[Index, Index, int], Statement]) -> Statement:
     """Cover `count` rows with the fewest tiles, of two heights. `body` takes a tile's number, start and height."""
+    if not is_static(count):
+        return _in_halving_parts(count, longest, body)
     tiles = math.ceil(count / longest)
     short, tall_count = divmod(count, tiles)
 
@@ -139,6 +154,19 @@ def in_even_parts(count: int, longest: int, body: Callable[[Index, Index, int], 
 
     tall = [tiles_of(short + 1, 0, tall_count)] if tall_count else []
     return in_order([*tall, tiles_of(short, tall_count, tiles)])
+
+
+def _in_halving_parts(count: Size, longest: int, body: Callable[[Index, Index, int], Statement]) -> Statement:
+    """After the full tiles, take one for each binary digit of the rest."""
+
+    def parts(full: Index, rest: Index) -> Statement:
+        steps = [loop(full, lambda i: body(i, i * longest, longest))]
+        for digit in reversed(range((longest - 1).bit_length())):
+            start = full * longest + (rest >> digit + 1 << digit + 1)
+            steps.append(when(tirx.NE(rest & 1 << digit, as_int64(0)), body(full, start, 1 << digit)))
+        return in_order(steps)
+
+    return hidden([tirx.truncdiv(count, longest), tirx.truncmod(count, longest)], parts)
 
 
 def unravel(flat: Index, shape: Sequence[Size]) -> list[Index]:

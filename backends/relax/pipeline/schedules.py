@@ -76,14 +76,11 @@ class _Scheduler:
         self._schedule_rows(producers, result)
         return self.schedule.mod["main"]
 
-    def only_block(self, shape: list[int]) -> s_tir.SBlock:
+    def only_block(self, shape: Sequence[Size]) -> s_tir.SBlock:
         """Get the elementwise block of this shape, into which all others have been inlined."""
         block = self._blocks[-1]
-        if (
-            len(self._blocks) > 1
-            or not self._is_spatial(block)
-            or self._extents(self.schedule.get_loops(block)) != shape
-        ):
+        has_shape = are_equal(self._sizes(self.schedule.get_loops(block)), shape)
+        if len(self._blocks) > 1 or not self._is_spatial(block) or not has_shape:
             raise _RuleDoesNotFit
         return self.schedule.get(block)
 

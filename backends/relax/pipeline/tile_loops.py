@@ -21,6 +21,7 @@ from .loops import (
     fetching,
     in_order,
     in_steps,
+    is_worth_threads,
     long_vectors,
     loop,
     nested,
@@ -32,7 +33,7 @@ from .loops import (
     whole,
     with_buffers,
 )
-from .processor import MIN_PARALLEL_WORK, Processor, Tile
+from .processor import Processor, Tile
 from .sizes import Size, are_equal, as_int64, ceil_div, is_one, is_static, product, simplified, sizes_of, substituted
 
 _MIN_TASKS = 16
@@ -106,8 +107,7 @@ class TiledProduct:
     @property
     def _is_worth_threads(self) -> bool:
         rows = product(self._row_shape)
-        work = product([*self._shape, *self._depths]) // (4 if is_one(rows) else 16)
-        return not is_static(work) or work >= MIN_PARALLEL_WORK
+        return is_worth_threads(product([*self._shape, *self._depths]) // (4 if is_one(rows) else 16))
 
     @property
     def _is_mostly_weights(self) -> bool:

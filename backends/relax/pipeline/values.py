@@ -92,7 +92,7 @@ class Scores:
 
     queries: LazyTensor
     keys: LazyTensor
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     scale: float = 1.0
     mask: LazyTensor | None = None
     stage: Literal["raw", "weights", "nan", "guarded"] = "raw"

@@ -1,4 +1,4 @@
-"""Kernels of fixed sizes whose loops are written out as TIR, since no schedule of a formula gives them.
+"""Kernels whose loops are written out as TIR, since no schedule of a formula gives them.
 
 Such a kernel is one opaque block. TVM appends the elementwise operators that follow it, and `with_epilogue` moves
 those to where the block stores its results.
@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import s_tir, te, tirx
 
-from ..loops import Buffer, Statement, new_buffer, replace_loads, root, whole
-from ..sizes import substituted
+from ..gemm import compute
+from ..loops import Buffer, Statement, replace_loads, root, whole
+from ..sizes import Size, sizes_of, substituted
 
 WRITTEN_BLOCK = "written"
 
@@ -19,10 +20,16 @@ Writer = Callable[..., Statement]
 """Takes the buffers of the inputs and of the result, and then its options."""
 
 
-def kernel_from(write: Writer, types: Sequence[Any], options: Sequence[Any]) -> tirx.PrimFunc:
-    """Make a kernel whose parameters have these Relax types. The last is that of the result."""
-    buffers = [new_buffer(one.shape.values, str(one.dtype), "x") for one in types]
-    return tirx.PrimFunc(buffers, _as_only_block(write(*buffers, *options), buffers)).with_attr("tirx.noalias", True)
+def signature(*arguments: Any) -> te.Tensor:
+    """Take the inputs and the result's shape. From this, TVM makes the parameters that a kernel's sizes need."""
+    first, *_, shape = arguments
+    return compute(shape, lambda *_: tirx.const(0, first.dtype), "result")
+
+
+def kernel_from(write: Writer, signature: tirx.PrimFunc, options: Sequence[Any]) -> tirx.PrimFunc:
+    """Give a kernel the body that `write` writes."""
+    buffers = _buffers(signature.params)
+    return signature.with_body(_as_only_block(write(*buffers, *options), buffers))
 
 
 def is_written(kernel: tirx.PrimFunc) -> bool:
@@ -52,7 +59,7 @@ def with_epilogue(kernel: tirx.PrimFunc, epilogue: s_tir.SBlock) -> tirx.PrimFun
         return replace_loads(placed, lambda load: store.value if load.source.same_as(sums) else load)
 
     body = tvm_ffi.structural_map(written.body, (tirx.BufferStore, finished))
-    return kernel.with_body(_as_only_block(body, kernel.params))
+    return kernel.with_body(_as_only_block(body, _buffers(kernel.params)))
 
 
 def followed_by(kernel: tirx.PrimFunc, scheduled_epilogue: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -62,8 +69,13 @@ def followed_by(kernel: tirx.PrimFunc, scheduled_epilogue: tirx.PrimFunc) -> tir
     return kernel.with_body(root([written, *_statements(scheduled_epilogue)], buffers))
 
 
-def result_shape(kernel: tirx.PrimFunc) -> list[int]:
-    return [int(size) for size in _result_of(kernel).shape]
+def result_shape(kernel: tirx.PrimFunc) -> tuple[Size, ...]:
+    return sizes_of(_result_of(kernel).shape)
+
+
+def _buffers(parameters: Sequence[Any]) -> list[Buffer]:
+    """The others are sizes."""
+    return [parameter for parameter in parameters if isinstance(parameter.ty, tirx.BufferType)]
 
 
 def _result_of(kernel: tirx.PrimFunc) -> Buffer:

@@ -18,6 +18,7 @@ from ..loops import (
     bound,
     in_even_parts,
     in_order,
+    is_worth_threads,
     loop,
     nested,
     new_buffer,
@@ -26,7 +27,8 @@ from ..loops import (
     vector,
     with_buffers,
 )
-from ..processor import MIN_PARALLEL_WORK, Tile
+from ..processor import Tile
+from ..sizes import as_int64, ceil_div, is_static, product, sizes_of
 from .tiles import Tiler
 
 _KEYS_IN_A_VECTOR = 2
@@ -40,17 +42,28 @@ class Strides:
     steps: tuple[int, ...]
     offset: int = 0
 
-    def of(self, index: Sequence[Index]) -> Index:
+    def of(self, index: Sequence[Index]) -> tuple[Index, ...]:
         terms = (position * step for position, step in zip(index, self.steps, strict=True) if step)
-        return sum(terms, tirx.IntImm("int64", self.offset))
+        return (sum(terms, as_int64(self.offset)),)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """For symbolic sizes: which axis of a tensor each axis of its buffer is. None if it is broadcast."""
+
+    order: tuple[int | None, ...]
+
+    def of(self, index: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(as_int64(0 if axis is None else index[axis]) for axis in self.order)
 
 
 @dataclass(frozen=True)
 class Attention:
-    strides: tuple[Strides, ...]
+    layouts: tuple[Strides | Axes, ...]
     """Of the queries, the transposed keys, the values, and the mask if there is one. All have the result's rank."""
     depth: int
-    keys: int
+    keys: int | None
+    """None if there are as many as queries."""
     scale: float
     zeroes_nan: bool
     """Whether a query whose softmax is NaN gets zeros, as one does in torch whose keys are all masked."""
@@ -59,17 +72,17 @@ class Attention:
 
 
 def attention(*arguments: Any) -> Statement:
-    """Take the flat operands, the result and the plan."""
+    """Take the operands, the result and the plan."""
     *operands, y, plan = arguments
-    *heads, queries, _ = map(int, y.shape)
+    *heads, queries, _ = sizes_of(y.shape)
     width = plan.tile.columns
 
     def task(*index: Index) -> Statement:
-        first = tirx.min(index[-1] * width, queries - width)
+        first = tirx.min(index[-1] * width, queries - width) if is_static(queries) else index[-1] * width
         return bound([first], lambda first: _Task(operands, y, plan, index[:-1], first).body())
 
-    work = math.prod(heads) * queries * plan.keys * plan.depth // 8
-    return parallel([*heads, math.ceil(queries / width)], task, work >= MIN_PARALLEL_WORK)
+    work = product([*heads, queries, plan.keys or queries, plan.depth]) // 8
+    return parallel([*heads, ceil_div(queries, width)], task, is_worth_threads(work))
 
 
 class _Task:
@@ -78,7 +91,9 @@ class _Task:
         self._dtype = str(y.dtype)
         self._width = plan.tile.columns
         self._tiler = Tiler(self._width, plan.lanes, self._dtype)
-        self._groups = math.ceil(plan.keys / _KEYS_IN_A_VECTOR)
+        self._queries = sizes_of(y.shape)[-2]
+        self._keys = plan.keys or self._queries
+        self._groups = ceil_div(self._keys, _KEYS_IN_A_VECTOR)
         self._long = _KEYS_IN_A_VECTOR * self._width
         self._scores = new_buffer([self._groups * self._long], self._dtype, "scores")
         self._totals = new_buffer([self._long], self._dtype, "totals")
@@ -88,30 +103,37 @@ class _Task:
         return with_buffers([self._scores, self._totals], in_order(steps))
 
     def _read(self, operand: int, row: Index, column: Index) -> Any:
-        return self._operands[operand][self._plan.strides[operand].of([*self._head, row, column])]
+        return self._operands[operand][self._plan.layouts[operand].of([*self._head, row, column])]
+
+    def _query(self, lane: Index) -> Index:
+        """Of a symbolic number of queries, the last one is repeated to fill the lanes."""
+        query = self._first + lane
+        return query if is_static(self._queries) else tirx.min(query, self._queries - 1)
 
     def _score(self) -> Statement:
         plan, width = self._plan, self._width
         queries = new_buffer((plan.depth, width), self._dtype, "queries")
 
         def turn(query: Index, k: Index) -> Statement:
-            return store(queries, (k, query), self._read(0, self._first + query, k))
+            return store(queries, (k, query), self._read(0, self._query(query), k))
 
         def tile(_: Index, start: Index, height: int) -> Statement:
             def write(row: int, query: Index, total: Any) -> Statement:
                 score = total * tirx.const(plan.scale, self._dtype)
                 if len(self._operands) > 3:
-                    score = score + self._read(3, self._first + query, start + row)
+                    score = score + self._read(3, self._query(query), start + row)
                 return store(self._scores, [(start + row) * width + query], score)
 
             return self._tiler.tile(
                 height, plan.depth, lambda row, k, i: self._read(1, k, start + row) * queries[k, i], write
             )
 
-        steps = [nested([width, plan.depth], turn), in_even_parts(plan.keys, plan.tile.rows, tile)]
-        if padding := self._groups * self._long - plan.keys * width:
-            lowest = tirx.const(-math.inf, self._dtype)
-            steps.append(loop(padding, lambda i: store(self._scores, [plan.keys * width + i], lowest)))
+        lowest = tirx.const(-math.inf, self._dtype)
+        steps = [
+            nested([width, plan.depth], turn),
+            vector(self._long, lambda i: store(self._scores, [(self._groups - 1) * self._long + i], lowest)),
+            in_even_parts(self._keys, plan.tile.rows, tile),
+        ]
         return with_buffers([queries], in_order(steps))
 
     def _exponentiate(self) -> Statement:
@@ -157,9 +179,9 @@ class _Task:
                     mean = tirx.Select(tirx.isnan(self._totals[query]), tirx.const(0, self._dtype), mean)
                 return store(means, (start + row, query), mean)
 
-            return self._tiler.tile(height, plan.keys, term, write)
+            return self._tiler.tile(height, self._keys, term, write)
 
         def turn(query: Index, column: Index) -> Statement:
-            return store(self._y, (*self._head, self._first + query, column), means[column, query])
+            return store(self._y, (*self._head, self._query(query), column), means[column, query])
 
         return with_buffers([means], in_order([in_even_parts(size, plan.tile.rows, tile), nested([width, size], turn)]))

@@ -4,15 +4,15 @@ import itertools
 import math
 
 from ..gemm import Index
-from ..loops import Buffer, Statement, in_order, loop, nested, parallel, store, vector
-from ..processor import MIN_PARALLEL_WORK
+from ..loops import Buffer, Statement, in_order, is_worth_threads, loop, nested, parallel, store, vector
+from ..sizes import product, sizes_of
 
 
 def concatenate(*arguments: Buffer) -> Statement:
     """Take the operands, the result, and the number of lanes."""
     *operands, y, lanes = arguments
     widths = [int(x.shape[-1]) for x in operands]
-    pixels = [int(size) for size in y.shape[:-1]]
+    pixels = sizes_of(y.shape[:-1])
 
     def pixel(*place: Index) -> Statement:
         def copy(x: Buffer, width: int, start: int) -> Statement:
@@ -25,9 +25,9 @@ def concatenate(*arguments: Buffer) -> Statement:
 
         return in_order(map(copy, operands, widths, itertools.accumulate(widths, initial=0)))
 
-    return parallel(pixels, pixel, math.prod(pixels) * sum(widths) >= MIN_PARALLEL_WORK)
+    return parallel(pixels, pixel, is_worth_threads(product(pixels) * sum(widths)))
 
 
 def copy(x: Buffer, y: Buffer) -> Statement:
     """For a small tensor."""
-    return nested([int(size) for size in x.shape], lambda *index: store(y, index, x[index]))
+    return nested(sizes_of(x.shape), lambda *index: store(y, index, x[index]))

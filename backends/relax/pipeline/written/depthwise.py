@@ -18,6 +18,7 @@ from ..loops import (
     Buffer,
     Statement,
     in_order,
+    is_worth_threads,
     lanes_within,
     long_vectors,
     loop,
@@ -28,8 +29,8 @@ from ..loops import (
     when,
     with_buffers,
 )
-from ..processor import MIN_PARALLEL_WORK, Processor
-from ..sizes import as_int64
+from ..processor import Processor
+from ..sizes import as_int64, sizes_of
 
 _LONGEST_STRETCH = 14
 _CHANNELS_IN_A_TASK = 128
@@ -71,7 +72,7 @@ class Depthwise:
 
 
 def depthwise(x: Buffer, weights: Buffer, y: Buffer, plan: Depthwise) -> Statement:
-    batch, height, width, channels = map(int, y.shape)
+    batch, height, width, channels = sizes_of(y.shape)
 
     def line(image: Index, row: Index, part: Index) -> Statement:
         def stretches(first: int, count: int, length: int) -> Statement:
@@ -95,7 +96,7 @@ def depthwise(x: Buffer, weights: Buffer, y: Buffer, plan: Depthwise) -> Stateme
         return in_order(itertools.starmap(stretches, _stretches_of(width, int(x.shape[2]), plan)))
 
     work = batch * height * width * channels * math.prod(plan.window.size) * plan.group // 2
-    return parallel([batch, height, channels // plan.span], line, work >= MIN_PARALLEL_WORK)
+    return parallel([batch, height, channels // plan.span], line, is_worth_threads(work))
 
 
 def _stretches_of(width: int, input_width: int, plan: Depthwise) -> list[tuple[int, int, int]]:

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ..gemm import Index
 from ..loops import Fetch, Statement, in_order, in_steps, new_buffer, store, vectors, with_buffers
+from ..sizes import Size
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Tiler:
     def tile(
         self,
         height: int,
-        depth: int,
+        depth: Size,
         term: Callable[[int, Index, Index], Any],
         write: Callable[[int, Index, Any], Statement],
         fetch: Fetch | None = None,

@@ -23,6 +23,7 @@ from ..loops import (
     Statement,
     bound,
     fetching,
+    hidden,
     in_even_parts,
     in_order,
     long_vectors,
@@ -37,6 +38,7 @@ from ..loops import (
     with_buffers,
 )
 from ..processor import Processor, Tile
+from ..sizes import Size, ceil_div, is_static, number_or_none, product, sizes_of
 from .tiles import Tiler
 
 # These are exact in float32, and so are their products. With the usual 1 and 2, the larger patch errs twice as much.
@@ -50,6 +52,9 @@ _CHANNELS_IN_A_TASK = 64
 _MIN_TASKS = 16
 _COST_OF_A_RUN = 4
 """In patches. Each run reads the weights again, and the first one waits for them unless it is long."""
+_LIKELY_LINE = 14 * 256
+"""A symbolic height or width is taken to be this over the channels, since feature maps shrink as they deepen."""
+_LIKELY_PATCHES = 16
 _LINE = 16
 """A gap of so many elements keeps a patch's positions out of each other's cache sets."""
 
@@ -69,7 +74,7 @@ class Winograd:
 
     @classmethod
     def choose(
-        cls, processor: Processor, window: Window, shape: Sequence[int], channels: int, dtype: str
+        cls, processor: Processor, window: Window, shape: Sequence[Size], channels: int, dtype: str
     ) -> "Winograd | None":
         """Plan a convolution with a result of this shape. Return None if the direct one is about as fast."""
         lanes = processor.lanes(dtype)
@@ -78,6 +83,10 @@ class Winograd:
         batch, height, width, columns = shape
         if channels % 4 or columns % min(lanes, 8):
             return None
+        batch = number_or_none(batch) or 1
+        height, width = (
+            number_or_none(size) or max(_LIKELY_LINE // max(channels, columns), 7) for size in (height, width)
+        )
 
         def patches(side: int) -> int:
             return batch * math.ceil(height / side) * math.ceil(width / side)
@@ -111,38 +120,51 @@ class _Kernel:
         self._channels = int(x.shape[-1])
         self._span = plan.side + 2
         self._positions = self._span**2
-        batch, height, width, columns = map(int, y.shape)
-        self._grid = (batch, math.ceil(height / plan.side), math.ceil(width / plan.side))
+        batch, height, width, columns = sizes_of(y.shape)
+        self._grid = (batch, ceil_div(height, plan.side), ceil_div(width, plan.side))
         self._blocks = columns // plan.tile.columns
         self._position_stride = self._channels + _LINE
         self._patch_stride = self._positions * self._position_stride + _LINE
-        self._patches = math.prod(self._grid)
-        bands = math.ceil(self._patches * self._patch_stride * 4 / _BAND_BYTES)
-        self._band = max(math.ceil(self._patches / bands), min(self._patches, _PATCHES_IN_A_TASK))
-        self._transformed = new_buffer([self._band * self._patch_stride], self._dtype, "transformed")
+        self._patches = product(self._grid)
+        self._bound = bound if is_static(self._patches) else hidden
+        longest = max(_BAND_BYTES // (4 * self._patch_stride), _PATCHES_IN_A_TASK)
+        self._band = ceil_div(self._patches, ceil_div(self._patches, longest))
+        self._transformed = new_buffer(
+            [(number_or_none(self._band) or longest) * self._patch_stride], self._dtype, "transformed"
+        )
 
     def body(self) -> Statement:
         """The last band and the last run of a band start early if they must, and compute some patches again."""
+        if is_static(self._band):
+            return self._bands(self._band, self._run_length())
+        share = 1 + self._blocks % 2
+
+        def with_band(band: Index) -> Statement:
+            runs = share * ceil_div(band, share * _PATCHES_IN_A_TASK)
+            return self._bound([ceil_div(band, runs)], functools.partial(self._bands, band))
+
+        return when(self._patches > 0, self._bound([self._band], with_band))
+
+    def _bands(self, length: Size, run: Size) -> Statement:
         step = math.gcd(self._channels, _CHANNELS_IN_A_TASK)
-        run = self._run_length()
+        runs = ceil_div(length, run)
 
         def band(first: Index) -> Statement:
             def transform(patch: Index, part: Index) -> Statement:
                 return self._transform_input(first + patch, patch, part * step, step)
 
             def multiply(number: Index, block: Index) -> Statement:
-                start = tirx.min(number * run, self._band - run)
-                return bound([start], lambda start: self._run_of_patches(first, start, run, block))
+                start = tirx.min(number * run, length - run)
+                return self._bound([start], lambda start: self._run_of_patches(first, start, run, block))
 
-            inputs = parallel([self._band, self._channels // step], transform)
-            if 2 * self._band > int(self._y.shape[-1]):
-                return in_order([inputs, parallel([math.ceil(self._band / run), self._blocks], multiply)])
+            inputs = parallel([length, self._channels // step], transform)
+            if 2 * (number_or_none(length) or _PATCHES_IN_A_TASK) > int(self._y.shape[-1]):
+                return in_order([inputs, parallel([runs, self._blocks], multiply)])
             # Each thread then reads only its own weights, and only once from RAM.
-            tasks = [self._blocks, math.ceil(self._band / run)]
-            return in_order([inputs, parallel(tasks, lambda block, number: multiply(number, block))])
+            return in_order([inputs, parallel([self._blocks, runs], lambda block, number: multiply(number, block))])
 
-        last = self._patches - self._band
-        bands = loop(math.ceil(self._patches / self._band), lambda i: bound([tirx.min(i * self._band, last)], band))
+        last = self._patches - length
+        bands = loop(ceil_div(self._patches, length), lambda i: self._bound([tirx.min(i * length, last)], band))
         return with_buffers([self._transformed], bands, "bands")
 
     def _run_length(self) -> int:
@@ -160,7 +182,7 @@ class _Kernel:
     def _transform_input(self, patch: Index, slot: Index, first_channel: Index, count: int) -> Statement:
         span, plan = self._span, self._plan
         _, _, matrix = _matrices(plan.side)
-        _, height, width, _ = map(int, self._x.shape)
+        _, height, width, _ = sizes_of(self._x.shape)
         half_done = new_buffer((span, span, count), self._dtype, "half_done")
         zero = tirx.const(0, self._dtype)
 
@@ -193,15 +215,17 @@ class _Kernel:
             return with_buffers([half_done], in_order([loop(span, down), loop(span, across)]))
 
         image, row, column = unravel(patch, self._grid)
-        return bound([image, row * plan.side - plan.pads[0], column * plan.side - plan.pads[1]], body)
+        return self._bound([image, row * plan.side - plan.pads[0], column * plan.side - plan.pads[1]], body)
 
-    def _run_of_patches(self, band_start: Index, first: Index, count: int, block: Index) -> Statement:
+    def _run_of_patches(self, band_start: Index, first: Index, count: Size, block: Index) -> Statement:
         """Compute one block of columns for some patches of a band."""
         tile = self._plan.tile
-        products = new_buffer((count, self._positions, tile.columns), self._dtype, "products")
+        products = new_buffer(
+            (number_or_none(count) or _PATCHES_IN_A_TASK, self._positions, tile.columns), self._dtype, "products"
+        )
         tiler = Tiler(tile.columns, self._plan.lanes, self._dtype)
         length = next(n for n in range(min(self._channels, _LONGEST_SUM), 0, -1) if self._channels % n == 0)
-        ahead = math.ceil(tile.columns / math.ceil(count / tile.rows))
+        ahead = math.ceil(tile.columns / math.ceil((number_or_none(count) or _LIKELY_PATCHES) / tile.rows))
 
         def part(position: Index, number: Index, is_first: bool) -> Statement:
             depth = number * length
@@ -228,7 +252,9 @@ class _Kernel:
             return in_order(parts)
 
         def finish(i: Index) -> Statement:
-            return bound(unravel(band_start + first + i, self._grid), functools.partial(self._back, products, i, block))
+            return self._bound(
+                unravel(band_start + first + i, self._grid), functools.partial(self._back, products, i, block)
+            )
 
         return with_buffers([products], in_order([loop(self._positions, multiply), loop(count, finish)]))
 
