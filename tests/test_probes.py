@@ -211,7 +211,7 @@ def test_with_data_nothing_is_probed_unless_asked_and_the_report_says_what_was_s
     data = [normal(1, 5, 4), normal(3, 5, 4)]
     report = convcheck.compare(source, data, against=port)
     assert report.passed and report.inputs == ("x:1..3x5x4:float32",)
-    assert report[port].coverage == ("batch went from 1 to 3, seq was always 5",)
+    assert report[port].coverage == ("batch went from 1 to 3, seq was always 5; --probe tries other sizes",)
     assert report.coverage == ("never reached in the source: the bound 6 of Clip 'n0'",)
     assert not convcheck.compare(source, data, against=port, probe=True, locate=False).passed
 

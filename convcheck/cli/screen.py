@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_COUNTS = 3.0
 _WIDTH_OF_A_PIPE = 200
 _VERDICT_COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow"}
+_WARNINGS = {"pass": "", "fail": ", which did NOT pass", "incomplete": ", which was NOT fully checked"}
 
 
 @contextlib.contextmanager
@@ -56,7 +57,7 @@ def show_report(report: "Report", out: Path) -> int:
     console = _console()
     console.print(Text.from_ansi(registry.renderer("ansi")(report)), soft_wrap=True)
     if report.written:
-        warning = "" if report.passed else ", which did NOT pass"
+        warning = _WARNINGS[report.verdict]
         console.print(text_of(f"Written to {out}: {', '.join(report.written)}{warning}"), soft_wrap=True)
     console.print(text_of(f"Report: {out / 'report.html'}, with its other formats beside it", "dim"), soft_wrap=True)
     return report.exit_code

@@ -65,13 +65,13 @@ def probes_line(results: Sequence[ProbeResult]) -> Iterator[str]:
         yield "; ".join(parts)
 
 
-def sizes_line(ranges: dict[str, tuple[int, int]]) -> Iterator[str]:
+def sizes_line(ranges: dict[str, tuple[int, int]], suggests_probes: bool) -> Iterator[str]:
     parts = [
         f"{name} was always {low}" if low == high else f"{name} went from {low} to {high}"
         for name, (low, high) in ranges.items()
     ]
     if parts:
-        yield ", ".join(parts)
+        yield ", ".join(parts) + ("; --probe tries other sizes" if suggests_probes else "")
 
 
 def unreached_line(edges: Sequence[Edge], where: str) -> Iterator[str]:

@@ -96,7 +96,9 @@ class Prober:
                 lines[:0] = coverage.probes_line(probes.results)
             if probes.failure is not None:
                 return
-        self.coverage[candidate] = (*lines, *coverage.sizes_line(self._size_ranges(candidate, axes)))
+        ranges = self._size_ranges(candidate, axes)
+        suggests_probes = not self._is_on and any(len(set(ranges[axis.name])) == 1 for axis in axes)
+        self.coverage[candidate] = (*lines, *coverage.sizes_line(ranges, suggests_probes))
 
     def _size_ranges(self, candidate: Candidate, axes: list[Axis]) -> dict[str, tuple[int, int]]:
         """Give the sizes that a check has passed on, of its own free axes and the source's."""

@@ -80,13 +80,11 @@ class Winograd:
         lanes = processor.lanes(dtype)
         if window.size != (3, 3) or max(*window.strides, *window.dilations) > 1 or dtype != "float32":
             return None
-        batch, height, width, columns = shape
+        columns = int(shape[-1])
         if channels % 4 or columns % min(lanes, 8):
             return None
-        batch = number_or_none(batch) or 1
-        height, width = (
-            number_or_none(size) or max(_LIKELY_LINE // max(channels, columns), 7) for size in (height, width)
-        )
+        batch = number_or_none(shape[0]) or 1
+        height, width = (number_or_none(size) or max(_LIKELY_LINE // max(channels, columns), 7) for size in shape[1:3])
 
         def patches(side: int) -> int:
             return batch * math.ceil(height / side) * math.ceil(width / side)
@@ -122,7 +120,7 @@ class _Kernel:
         self._positions = self._span**2
         batch, height, width, columns = sizes_of(y.shape)
         self._grid = (batch, ceil_div(height, plan.side), ceil_div(width, plan.side))
-        self._blocks = columns // plan.tile.columns
+        self._blocks = int(columns) // plan.tile.columns
         self._position_stride = self._channels + _LINE
         self._patch_stride = self._positions * self._position_stride + _LINE
         self._patches = product(self._grid)
@@ -136,7 +134,7 @@ class _Kernel:
     def body(self) -> Statement:
         """The last band and the last run of a band start early if they must, and compute some patches again."""
         if is_static(self._band):
-            return self._bands(self._band, self._run_length())
+            return self._bands(self._band, self._run_length(self._band))
         share = 1 + self._blocks % 2
 
         def with_band(band: Index) -> Statement:
@@ -167,17 +165,17 @@ class _Kernel:
         bands = loop(ceil_div(self._patches, length), lambda i: self._bound([tirx.min(i * length, last)], band))
         return with_buffers([self._transformed], bands, "bands")
 
-    def _run_length(self) -> int:
+    def _run_length(self, band: int) -> int:
         """Choose how many patches a task multiplies: for full tiles, few repeats, and even shares for the threads."""
 
         def cost(runs: int) -> float:
-            length = math.ceil(self._band / runs)
+            length = math.ceil(band / runs)
             tasks = runs * self._blocks
             in_shares = tasks + tasks % 2 + 0.1 * max(_MIN_TASKS - tasks, 0)
             return in_shares * (length + 0.5 * math.ceil(length / self._plan.tile.rows) + _COST_OF_A_RUN)
 
-        fewest = math.ceil(self._band / _PATCHES_IN_A_TASK)
-        return math.ceil(self._band / min(range(fewest, 3 * fewest + 1), key=cost))
+        fewest = math.ceil(band / _PATCHES_IN_A_TASK)
+        return math.ceil(band / min(range(fewest, 3 * fewest + 1), key=cost))
 
     def _transform_input(self, patch: Index, slot: Index, first_channel: Index, count: int) -> Statement:
         span, plan = self._span, self._plan
