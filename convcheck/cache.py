@@ -27,7 +27,7 @@ _ABANDONED_AFTER_SECONDS = 3600.0
 """The age at which a draft is taken to be left by a run that was killed."""
 _CONCURRENT_RUNS = 16
 _unscanned_room: Counter["Cache"] = Counter()
-"""This process's share of the bytes that were free when it last looked. Listing a large cache takes seconds."""
+"""This process's share of the bytes that were free when it last looked. Looking visits every file of the cache."""
 
 
 def key_of(*parts: object, libraries: Iterable[str] = ()) -> str:

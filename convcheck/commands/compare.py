@@ -57,10 +57,7 @@ def compare(
     nodes = contextlib.nullcontext() if cluster is None else sharded(cluster, job.request, checks.built, job.timeout)
     with nodes as remote, WorkerPool(job.timeout) as pool:
         envelopes = Envelopes(pool)
-        if job.request.model.is_live and job.rules.tolerance is None and remote is None:
-            checks.start_early(pool)
-            envelopes.start()  # Its worker then starts during the export.
-        opened = job.open_model(pool, checks, progress, start_checks=remote is None)
+        opened = job.open_model(pool, checks, progress, start_checks=remote is None, envelopes=envelopes)
         run = run_checks(
             opened,
             checks,

@@ -17,6 +17,7 @@ from convcheck.data.domains import Domain, parse_range
 from convcheck.data.reading import Data, Reader, reader_of
 from convcheck.data.shapes import parse_input
 from convcheck.engine.checks import Checks, backend_checks
+from convcheck.engine.envelopes import Envelopes
 from convcheck.engine.int8 import require_calibration_data
 from convcheck.envelopes.allowance import Tolerance
 from convcheck.errors import UsageError, suggestion
@@ -87,13 +88,20 @@ class Job:
         return dataclasses.replace(self, locating=dataclasses.replace(self.locating, **changes))
 
     def open_model(
-        self, pool: WorkerPool, checks: Checks, progress: Progress | None, start_checks: bool = True
+        self,
+        pool: WorkerPool,
+        checks: Checks,
+        progress: Progress | None,
+        start_checks: bool = True,
+        envelopes: Envelopes | None = None,
     ) -> OpenModel:
         """Open the model for these checks, which import their frameworks meanwhile."""
         require_calibration_data(checks.backends, self.request.samples)
         pool.import_ahead(self.request.model.imports)
         if start_checks:
             checks.start_early(pool)
+            if envelopes is not None and self.request.model.is_live and self.rules.tolerance is None:
+                envelopes.start()  # Its worker then starts during the export.
         # Ports that are judged by a tolerance need no graph, so they work even for a source that we cannot translate.
         needs_graph = bool(checks.built or self.locating.dump) or self.rules.tolerance is None
         samples = dataclasses.replace(self.request.samples, ports=lambda: checks.port_inputs(pool))

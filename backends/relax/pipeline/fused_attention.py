@@ -46,7 +46,6 @@ def fused(emitter: Emitter, op: Operation, weights: LazyTensor, values: LazyTens
     queries, keys = scores.shape[-2:]
     depth = scores.keys.shape[-2]
     parts = [scores.queries, scores.keys, values, *([scores.mask] if scores.mask else [])]
-    shapes = [(*op.shape[:-2], *x.shape[-2:]) for x in parts[:3]] + [scores.shape]
     # Queries and keys of different symbolic numbers are a step of decoding, whose one query would leave the lanes idle.
     fills_lanes = queries >= width if is_static(queries) else are_equal([queries], [keys])
     if not fills_lanes or not is_static(depth, op.shape[-1]) or is_static(queries) != is_static(keys):
@@ -56,6 +55,7 @@ def fused(emitter: Emitter, op: Operation, weights: LazyTensor, values: LazyTens
     scale = scores.scale
     if is_static(*op.shape):
         views = [_view_of(x, keeps_scale=number < 2) for number, x in enumerate(parts)]
+        shapes = [(*op.shape[:-2], *x.shape[-2:]) for x in parts[:3]] + [scores.shape]
         layouts = [Strides(_broadcast(view, shape), view.offset) for view, shape in zip(views, shapes, strict=False)]
         scale *= views[0].scale * views[1].scale
         operands = [emitter.emit(relax.op.reshape(emitter.original(view.source), [-1])) for view in views]

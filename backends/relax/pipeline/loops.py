@@ -83,7 +83,7 @@ def bound(values: Iterable[Index], body: Callable[..., Statement]) -> Statement:
 
 
 def hidden(values: Iterable[Index], body: Callable[..., Statement]) -> Statement:
-    """Like `bound`, through memory, which LLVM optimizes away. TVM would analyse symbolic divisions for hours."""
+    """Like `bound`, through memory, which LLVM optimizes away. TVM stalls on nested symbolic divisions."""
     values = list(map(as_int64, values))
     cells = new_buffer([len(values)], "int64", "hidden")
     stores = [store(cells, [i], value) for i, value in enumerate(values)]
@@ -142,7 +142,10 @@ def fetching(element: Callable[[Index], Any], share: int) -> Fetch:
 
 
 def in_even_parts(count: Size, longest: int, body: Callable[[Index, Index, int], Statement]) -> Statement:
-    """Cover `count` rows with the fewest tiles, of two heights. `body` takes a tile's number, start and height."""
+    """Cover `count` rows with tiles. `body` takes a tile's number, start and height.
+
+    A fixed count gets the fewest tiles, of two heights.
+    """
     if not is_static(count):
         return _in_halving_parts(count, longest, body)
     tiles = math.ceil(count / longest)

@@ -96,12 +96,17 @@ def are_equal(first: Sequence[Size], second: Sequence[Size]) -> bool:
     return all(analyzer.can_prove_equal(as_int64(a), as_int64(b)) for a, b in zip(first, second, strict=True))
 
 
+def buffers_of(kernel: tirx.PrimFunc) -> list[Any]:
+    """List a kernel's parameters that are tensors. The others are sizes."""
+    return [parameter for parameter in kernel.params if isinstance(parameter.ty, tirx.BufferType)]
+
+
 def with_plain_sizes(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     """Replace each formula in the shapes of a kernel's arguments by a variable, which the argument then gives.
 
     TVM simplifies every index many times over, and takes several times as long with formulas in them.
     """
-    shapes = (parameter.shape for parameter in kernel.params if isinstance(parameter.ty, tirx.BufferType))
+    shapes = (buffer.shape for buffer in buffers_of(kernel))
     formulas = [size for shape in shapes for size in shape if not isinstance(size, tirx.IntImm | tvm.ir.Var)]
     variables = {tvm_ffi.structural_hash(formula): (formula, tirx.Var("size", "int64")) for formula in formulas}
 

@@ -12,7 +12,7 @@ from tvm import s_tir, te, tirx
 
 from ..gemm import compute
 from ..loops import Buffer, Statement, replace_loads, root, whole
-from ..sizes import Size, sizes_of, substituted
+from ..sizes import Size, buffers_of, sizes_of, substituted
 
 WRITTEN_BLOCK = "written"
 
@@ -28,7 +28,7 @@ def signature(*arguments: Any) -> te.Tensor:
 
 def kernel_from(write: Writer, signature: tirx.PrimFunc, options: Sequence[Any]) -> tirx.PrimFunc:
     """Give a kernel the body that `write` writes."""
-    buffers = _buffers(signature.params)
+    buffers = buffers_of(signature)
     return signature.with_body(_as_only_block(write(*buffers, *options), buffers))
 
 
@@ -59,7 +59,7 @@ def with_epilogue(kernel: tirx.PrimFunc, epilogue: s_tir.SBlock) -> tirx.PrimFun
         return replace_loads(placed, lambda load: store.value if load.source.same_as(sums) else load)
 
     body = tvm_ffi.structural_map(written.body, (tirx.BufferStore, finished))
-    return kernel.with_body(_as_only_block(body, _buffers(kernel.params)))
+    return kernel.with_body(_as_only_block(body, buffers_of(kernel)))
 
 
 def followed_by(kernel: tirx.PrimFunc, scheduled_epilogue: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -71,11 +71,6 @@ def followed_by(kernel: tirx.PrimFunc, scheduled_epilogue: tirx.PrimFunc) -> tir
 
 def result_shape(kernel: tirx.PrimFunc) -> tuple[Size, ...]:
     return sizes_of(_result_of(kernel).shape)
-
-
-def _buffers(parameters: Sequence[Any]) -> list[Buffer]:
-    """The others are sizes."""
-    return [parameter for parameter in parameters if isinstance(parameter.ty, tirx.BufferType)]
 
 
 def _result_of(kernel: tirx.PrimFunc) -> Buffer:
